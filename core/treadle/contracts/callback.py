@@ -1,0 +1,59 @@
+"""The `callbacks` slot: hooks into the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from treadle.contracts.component import Component
+
+if TYPE_CHECKING:
+    from treadle.loop.context import Context
+    from treadle.plan import Plan
+    from treadle.runs.folder import RunFolder
+
+
+class Callback(Component):
+    """Hooks run on every rank, in the order below, and all have defaults.
+
+    Callbacks don't count toward a run's identity: they may be added or dropped on resume.
+    """
+
+    def on_start(self, ctx: Context) -> None:
+        """The weights and all state are in place. `ctx.step` is 0, or the step resumed from."""
+
+    def on_step_end(self, ctx: Context) -> None:
+        """The optimizer has taken step `ctx.step`."""
+
+    def on_eval(self, ctx: Context) -> None:
+        """Validation has run, and `ctx.metrics` holds its results."""
+
+    def on_log(self, ctx: Context) -> None:
+        """`ctx.metrics` has been written to `metrics.jsonl`."""
+
+    def on_text(self, ctx: Context, name: str, text: str) -> None:
+        """A callback has called `ctx.log_text`."""
+
+    def on_end(self, ctx: Context) -> None:
+        """Training is complete. A save that is requested here is the last."""
+
+    def on_checkpoint(self, ctx: Context) -> None:
+        """A checkpoint has become complete, possibly some steps after it was requested."""
+
+    def on_close(self, ctx: Context) -> None:
+        """The process is leaving, for any reason (see `ctx.error`). Use no collectives."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nested dicts and lists of JSON values, tensors and `Shard`s. Rank 0's values are kept."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before `on_start` on a resume. Tensors are on the CPU, cut for this layout."""
+
+    def metric_names(self) -> Collection[str]:
+        """The names that it passes to `ctx.log`, so that preflight knows them."""
+        return ()
+
+    def sync(self, folder: RunFolder, plan: Plan) -> str | None:
+        """For `treadle sync`: send a run's record to a tracker, and say where it went."""
+        return None

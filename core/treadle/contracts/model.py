@@ -1,0 +1,46 @@
+"""The `model` slot: settings that yield a `treadle.nn.Network`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from treadle.contracts.component import Component
+from treadle.errors import Refused
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from treadle.contracts.tokenizer import Codec
+    from treadle.nn import Network
+
+
+class Weights(Protocol):
+    """Whole tensors on the CPU, by the network's own names, read one at a time."""
+
+    def __call__(self, name: str, /) -> Tensor | None:
+        """The tensor in the network's shape, or None if it isn't among these weights."""
+
+
+class Model(Component, ABC):
+    """An architecture, and where its weights start. It holds no distributed code."""
+
+    @abstractmethod
+    def build(self, vocab_size: int, seq_len: int) -> Network:
+        """Make the network. This is called on the meta device, so it must read no tensor.
+
+        The embedding and the head have `treadle.nn.padded(vocab_size)` rows.
+        """
+
+    def prepare(self, codec: Codec) -> str | None:
+        """Download any starting weights, before ranks start, and return their fingerprint."""
+        return None
+
+    def starting_weights(self, network: Network, codec: Codec) -> Weights | None:
+        """Pretrained weights. What they lack is filled by `Network.initialize`."""
+        return None
+
+    def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
+        """Write the model into an empty folder for other programs. `network` is on meta."""
+        raise Refused(f"model: {type(self).__name__} does not implement export().")

@@ -1,0 +1,43 @@
+"""The two errors that users see without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class TreadleError(Exception):
+    """An error whose message says all that the user needs."""
+
+    exit_status = 1
+
+
+class Refused(TreadleError):
+    """Bad input. The message names the key or the file and line, the value, and what to do."""
+
+    exit_status = 2
+
+
+class Failed(TreadleError):
+    """Work that started on good input and could not finish."""
+
+
+def did_you_mean(word: str, names: Iterable[str]) -> str:
+    """A sentence that offers the name nearest to `word`, or lists them when none is near."""
+    choices = sorted(set(names))
+    if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
+        return f"Did you mean '{near[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or refuse with the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise Refused(
+            f"{purpose} needs the package '{error.name}'. Install it with `pip install "
+            f"{error.name}`, or in Treadle's checkout with `pip install '.[{extra}]'`."
+        ) from None
