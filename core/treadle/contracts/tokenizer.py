@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class Codec(ABC):
     special: SpecialIds
     lossless: bool = True
     """Whether `decode(encode(text)) == text`. An uncased tokenizer says False."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the user from `Tokenizer.build`, such as what fitting gained."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -56,7 +59,10 @@ class Codec(ABC):
         """Write into an existing folder what `Tokenizer.load` needs."""
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-        """The ids of all `texts`, unframed and end to end, and how many each text has."""
+        """The ids of all `texts`, unframed and end to end, and how many each text has.
+
+        It is called in forked processes, and may be called from several threads at once.
+        """
         rows = [self.encode(text) for text in texts]
         flat = np.array([token for row in rows for token in row], dtype=np.uint32)
         return flat, np.array([len(row) for row in rows], dtype=np.int64)
@@ -64,6 +70,18 @@ class Codec(ABC):
     def token_bytes(self) -> NDArray[np.int64]:
         """How many bytes of UTF-8 each id stands for, for bits per byte. Special ids have 0."""
         return np.array([len(self.decode([i]).encode()) for i in range(self.size)], dtype=np.int64)
+
+    def vocabulary(self) -> Sequence[str] | None:
+        """Each id's token as the tokenizer spells it (`Ġthe`, `##ing`), or None if it has none."""
+        return None
+
+    def pieces(self, token: str) -> list[int]:
+        """The ids that together stand for `token`, an entry of another codec's `vocabulary`."""
+        return self.encode(token)
+
+    def continues_word(self) -> NDArray[np.bool_]:
+        """For each id, whether it belongs to the same word as the token before it."""
+        return np.zeros(self.size, dtype=np.bool_)
 
 
 class Tokenizer(Component, ABC):
@@ -86,3 +104,18 @@ class Tokenizer(Component, ABC):
     def estimate_size(self) -> int:
         """The likely `Codec.size`, for checks that run before fitting."""
         return 32_768 if self.fits else self.build(()).size
+
+    def fit_bytes(self) -> int:
+        """How much training text `build` should be given, if it `fits`."""
+        return 32 * 2**20
+
+    def fit_key(self) -> str:
+        """All that decides the fitted codec besides the documents. It names the cache entry.
+
+        The default covers the settings and the class's source. Override it if `build` reads files.
+        """
+        try:
+            source = inspect.getsource(type(self))
+        except (OSError, TypeError):
+            source = ""
+        return repr((type(self).__qualname__, sorted(vars(self).items()), source))

@@ -1,0 +1,168 @@
+"""The base of every dataset that consists of text."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+
+import xxhash
+
+from treadle.contracts.dataset import (
+    Dataset,
+    FitSample,
+    Prepared,
+    Samples,
+    Split,
+    StoreInfo,
+    Window,
+    Workspace,
+)
+from treadle.contracts.tokenizer import Codec
+from treadle.data.cache import digest
+from treadle.data.fit_sample import draw
+from treadle.data.packing import Joined, Packed
+from treadle.data.parts import Document, Part, Skipped, contents
+from treadle.data.pieces import Checksum, Encoder, Task
+from treadle.data.splits import SPLITS, Ratios, Splitter, choose_splitter
+from treadle.data.store import FORMAT, Store
+from treadle.data.workers import run_tasks
+from treadle.errors import Refused
+
+
+@dataclass(kw_only=True)
+class DocumentDataset(Dataset):
+    """A dataset that yields text, and inherits storage, splits, packing and shuffling.
+
+    Implement `documents`. For a large corpus add `version`, or implement `parts` instead.
+    """
+
+    split: Ratios | None = None
+    """The shares of train, validation and optionally test, as in `90,5,5`. By default 1% of the
+    documents are for validation, and more in a small corpus."""
+
+    def documents(self) -> Iterable[Document]:
+        """Yield the same strings in the same order each time. Empty ones and None are skipped.
+
+        This may run in a forked process, so open files and connections here.
+        """
+        raise Refused(f"data: {type(self).__name__} must define `documents` or `parts`.")
+
+    def version(self) -> str | None:
+        """Something cheap that changes whenever the documents do, such as a database's revision.
+
+        With None, every `prepare` reads and hashes the documents to see whether they have changed.
+        """
+        return None
+
+    def parts(self, workspace: Workspace) -> Sequence[Part]:
+        """The corpus in stretches that are read in parallel, and cached each on its own."""
+        if (version := self.version()) is None:
+            key = _content_hash(Part(key=str, documents=self.documents))
+        else:
+            settings = {each.name: getattr(self, each.name) for each in fields(self)} | vars(self)
+            key = digest(type(self).__qualname__, repr(sorted(settings.items())), version)
+        return [Part(key=lambda: key, documents=self.documents)]
+
+    def fit_sample(self, workspace: Workspace, max_bytes: int) -> FitSample:
+        return draw(*self._divided(workspace), max_bytes)
+
+    def prepare(self, codec: Codec, workspace: Workspace) -> Prepared:
+        parts, splitter = self._divided(workspace)
+        tokenizer = codec.fingerprint()
+        tasks = _tasks(parts, splitter, digest(FORMAT, tokenizer, _framing(codec)), workspace)
+        if todo := [task for task in tasks if not task.is_done()]:
+            # A stream can't be divided between processes, so its process gets threads.
+            lanes = sum(task.part.size is None for task in todo) or len(todo)
+            threads = -(-workspace.workers // lanes)
+            encoder = Encoder(
+                codec=codec, fingerprint=tokenizer, splitter=splitter, threads=threads
+            )
+            run_tasks(encoder, todo, min(workspace.workers, len(todo)))
+        prepared = _gathered(tasks, codec, tokenizer)
+        if workspace.shard is None and not prepared.stores:
+            raise Refused(" ".join(["data: the corpus holds no text.", *prepared.notes]))
+        trains = self.split is None or self.split[0] > 0
+        if workspace.shard is None and trains and prepared.stores[0].split != "train":
+            raise Refused(
+                "data.split: no document is left to train on. Add documents, or use "
+                "data.split=100,0."
+            )
+        return prepared
+
+    def open(
+        self, prepared: Prepared, codec: Codec, split: Split, window: Window, seed: int
+    ) -> Samples:
+        tokenizer = prepared.details["tokenizer"]
+        if tokenizer != codec.fingerprint():
+            raise Refused(
+                "tokenizer: the token stores were made with another tokenizer. Prepare the data "
+                "again with this one."
+            )
+        stores = [Store(info, tokenizer) for info in prepared.stores if info.split == split]
+        return Packed(Joined(stores), codec, window, seed)
+
+    def _divided(self, workspace: Workspace) -> tuple[list[Part], Splitter]:
+        parts = [replace(part, key=cache(part.key)) for part in self.parts(workspace)]
+        return parts, choose_splitter(self.split, parts, workspace.cache)
+
+
+def _framing(codec: Codec) -> list[int | None]:
+    return [codec.special.start, codec.special.end]
+
+
+def _content_hash(part: Part) -> str:
+    state = xxhash.xxh3_128()
+    for content in contents(part):
+        if isinstance(content, Skipped):
+            state.update(f"skipped {content.reason}\n".encode())
+        else:
+            state.update(b"%d\n" % len(content[1]))
+            state.update(content[1])
+    return state.hexdigest()
+
+
+def _tasks(
+    parts: list[Part], splitter: Splitter, encoding: str, workspace: Workspace
+) -> list[Task]:
+    """This shard's share: whole parts, or pieces of each stream if parts are too few."""
+    shard, shards = workspace.shard or (0, 1)
+
+    def task_for(index: int, part: Part) -> Task | None:
+        share = (0, 1)
+        if part.size is None and len(parts) < shards:
+            share = ((shard - index) % shards, shards)
+        elif index % shards != shard:
+            return None
+        key = digest(encoding, part.key(), part.split or splitter.key())
+        return Task(part=part, folder=Path(workspace.cache, "tokens", key).absolute(), share=share)
+
+    pool = ThreadPoolExecutor(workspace.workers)  # A key may take a read of the whole part.
+    try:
+        return [task for task in pool.map(task_for, range(len(parts)), parts) if task]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _gathered(tasks: Sequence[Task], codec: Codec, tokenizer: str) -> Prepared:
+    stores: list[StoreInfo] = []
+    checksums = {split: Checksum() for split in SPLITS}
+    totals: Counter[str] = Counter()
+    skipped: Counter[str] = Counter()
+    for task in tasks:
+        for folder, record in task.records():
+            skipped.update(record["skipped"])
+            for split, checksum in record["checksums"].items():
+                checksums[split].extend(*checksum)
+            for split, (documents, tokens) in record["stores"].items():
+                stores.append(StoreInfo(str(folder / split), split, documents, tokens))
+                Store(stores[-1], tokenizer).verify()
+                totals[split] += tokens
+    content = [(checksums[split].value, checksums[split].count, totals[split]) for split in SPLITS]
+    return Prepared(
+        fingerprint=digest(tokenizer, _framing(codec), content),
+        stores=tuple(sorted(stores, key=lambda store: SPLITS.index(store.split))),
+        details={"tokenizer": tokenizer},
+        notes=tuple(f"Skipped {reason}: {count:,}." for reason, count in sorted(skipped.items())),
+    )

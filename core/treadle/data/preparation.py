@@ -1,0 +1,61 @@
+"""The prepare stage: documents, then the tokenizer, then tokens."""
+
+import errno
+from dataclasses import replace
+
+from treadle.contracts.dataset import Dataset, Prepared, Workspace
+from treadle.contracts.tokenizer import Codec, Tokenizer
+from treadle.data.cache import digest, drafted, locked, read_json, write_json
+from treadle.data.progress import say
+from treadle.errors import Failed, Refused
+
+_FORMAT = 1
+
+
+def prepare_data(
+    dataset: Dataset, tokenizer: Tokenizer, workspace: Workspace
+) -> tuple[Codec, Prepared]:
+    """Make the codec and prepare the data with it. Whatever the cache already holds is reused."""
+    try:
+        workspace.cache.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refused(
+            f"run.cache: can't make the folder {workspace.cache}: {error.strerror}. Choose another "
+            "with run.cache=FOLDER."
+        ) from None
+    try:
+        codec = _fitted(dataset, tokenizer, workspace) if tokenizer.fits else tokenizer.build(())
+        prepared = dataset.prepare(codec, workspace)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if not full and not str(error.filename).startswith(str(workspace.cache)):
+            raise
+        raise Failed(
+            f"run.cache: can't write in {workspace.cache}: {error.strerror}. Finished pieces are "
+            "kept: mend that and run the command again, or choose another run.cache."
+        ) from None
+    return codec, replace(prepared, notes=(*codec.notes, *prepared.notes))
+
+
+def _fitted(dataset: Dataset, tokenizer: Tokenizer, workspace: Workspace) -> Codec:
+    sample = dataset.fit_sample(workspace, tokenizer.fit_bytes())
+    if sample is None:
+        raise Refused(
+            f"tokenizer: {type(tokenizer).__name__} learns from text, but the data "
+            f"({type(dataset).__name__}) is already tokenized. Name the tokenizer that it was made "
+            "with: tokenizer=hf tokenizer.path=FOLDER_OR_HUB_NAME"
+        )
+    folder = workspace.cache / "tokenizers" / digest(_FORMAT, tokenizer.fit_key(), sample.key)
+    if not folder.is_dir():
+        with locked(folder, "fitting the tokenizer"):
+            if not folder.is_dir():
+                say("Fitting the tokenizer")
+                built = tokenizer.build(sample.documents())
+                with drafted(folder, folder.name) as draft:
+                    (draft / "codec").mkdir()
+                    built.save(draft / "codec")
+                    write_json(draft / "fit.json", {"format": _FORMAT, "notes": built.notes})
+    # Reloaded even when just built, so that the first run and later ones use the same codec.
+    codec = tokenizer.load(folder / "codec")
+    codec.notes = tuple((read_json(folder / "fit.json") or {}).get("notes", ()))
+    return codec

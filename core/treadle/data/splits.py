@@ -1,0 +1,114 @@
+"""Assigns documents to splits by a hash of their content."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import AfterValidator
+from xxhash import xxh3_64_intdigest
+
+from treadle.contracts.dataset import Split
+from treadle.data.cache import digest, remembered
+from treadle.data.parts import Part, Skipped, contents
+
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+
+_DEFAULT = (99, 1)
+_FEW_DOCUMENTS = 2000  # Where 1% comes to `_ENOUGH_HELD`.
+_ENOUGH_HELD = 20
+_FEW_PARTS = 64
+_SHORTEST_TO_CUT = 1000
+
+
+def _valid(ratios: tuple[float, ...]) -> tuple[float, ...]:
+    if len(ratios) not in (2, 3):
+        raise ValueError("give two or three numbers, for train, validation and test, as in 90,5,5")
+    if not all(math.isfinite(ratio) and ratio >= 0 for ratio in ratios) or not any(ratios):
+        raise ValueError("the shares can't be negative or all zero; try 90,5,5")
+    return ratios
+
+
+Ratios: TypeAlias = Annotated[tuple[float, ...], AfterValidator(_valid)]
+"""The shares of train, validation and optionally test, on any scale."""
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Hashes below `validation` are validation, those from `test` up are test, the rest train.
+
+    So a held-out split keeps its documents when it is enlarged, or when the other one is changed.
+    """
+
+    validation: int = 0
+    test: int = 2**64
+    held: frozenset[int] = frozenset()
+    """The hashes of further validation documents."""
+    cut: bool = False
+    """Whether the corpus is one document, whose end is held out."""
+
+    @staticmethod
+    def of(ratios: Sequence[float]) -> Splitter:
+        shares = [Fraction(str(ratio)) for ratio in (*ratios, 0)[:3]]
+        validation, test = (int(share / sum(shares) * 2**64) for share in shares[1:])
+        return Splitter(validation, 2**64 - test if shares[0] else validation)
+
+    def key(self) -> list[Any]:
+        return [self.validation, self.test, sorted(self.held), self.cut]
+
+    def split_of(self, hashed: int) -> Split:
+        """The split of the document with this 64-bit hash."""
+        if hashed < self.validation or hashed in self.held:
+            return "validation"
+        return "train" if hashed < self.test else "test"
+
+    def assign(self, text: str, raw: bytes, fixed: Split | None) -> list[tuple[Split, str, int]]:
+        """Where a document goes, as its split, text and hash."""
+        hashed = xxh3_64_intdigest(raw)
+        if fixed or not self.cut:
+            return [(fixed or self.split_of(hashed), text, hashed)]
+        latest = len(text) * 19 // 20
+        end = text.rfind("\n", len(text) * 9 // 10, latest) + 1 or latest
+        return [("train", text[:end], hashed), ("validation", text[end:], hashed)]
+
+
+def choose_splitter(ratios: Sequence[float] | None, parts: Sequence[Part], cache: Path) -> Splitter:
+    """Split as told, or else hold out 1%, and more where 1% would be next to nothing."""
+    if ratios is not None:
+        return Splitter.of(ratios)
+    if any(part.split == "validation" for part in parts):
+        return Splitter()
+    free = [part for part in parts if part.split is None]
+    if len(free) > _FEW_PARTS:
+        return Splitter.of(_DEFAULT)
+    key = digest("documents", [part.key() for part in free])
+    sizes = remembered(cache, key, lambda: _few_documents(free))
+    if not sizes:
+        return Splitter.of(_DEFAULT)
+    if len(sizes) == 1:
+        return Splitter(cut=sizes[0][1] >= _SHORTEST_TO_CUT)
+    wanted = min(max(len(sizes) // 10, 1), _ENOUGH_HELD)
+    room = sum(size for _, size in sizes) / 4
+    held: list[int] = []
+    for hashed, size in sizes:
+        if len(held) < wanted and size <= room:
+            held.append(hashed)
+            room -= size
+    return Splitter(held=frozenset(held or [min(sizes, key=lambda entry: entry[1])[0]]))
+
+
+def _few_documents(parts: Sequence[Part]) -> list[tuple[int, int]] | None:
+    """The hash and total length of each distinct document, in order, unless there are many."""
+    sizes: dict[int, int] = {}
+    for part in parts:
+        for content in contents(part):
+            if not isinstance(content, Skipped):
+                hashed = xxh3_64_intdigest(content[1])
+                sizes[hashed] = sizes.get(hashed, 0) + len(content[0])
+                if len(sizes) > _FEW_DOCUMENTS:
+                    return None
+    return sorted(sizes.items())

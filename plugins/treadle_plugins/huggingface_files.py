@@ -1,0 +1,88 @@
+"""Files of a Hugging Face repository, which is a local folder or a name on the hub."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from treadle import Failed, Refused
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def is_local(repository: str) -> bool:
+    """Whether `repository` is meant as a path, even if nothing is there."""
+    return Path(repository).exists() or not _HUB_NAME.fullmatch(repository)
+
+
+def fetch_snapshot(
+    repository: str, patterns: Sequence[str], *, key: str, revision: str | None = None
+) -> Path:
+    """A folder with those of the repository's files that match `patterns`, and maybe others.
+
+    `key` is the setting that named the repository, for messages. Without a network, the files of
+    an earlier download are used.
+    """
+    if is_local(repository):
+        if not Path(repository).is_dir():
+            raise Refused(f"{key}: there is no folder {repository}.")
+        return Path(repository)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    quiet = type("Quiet", (tqdm,), {"display": lambda *_, **__: None})
+    large = any("safetensors" in pattern or "*.bin" in pattern for pattern in patterns)
+    with hub_errors(repository, key):
+        folder = snapshot_download(
+            repository,
+            revision=revision,
+            allow_patterns=list(patterns),
+            tqdm_class=None if large else quiet,
+        )
+    return Path(folder)
+
+
+def fetch_file(repository: str, name: str, *, key: str, revision: str | None = None) -> Path | None:
+    """One file of the repository, or None if it has none of that name."""
+    path = fetch_snapshot(repository, [name], key=key, revision=revision) / name
+    return path if path.is_file() else None
+
+
+def revision_of(repository: str, *, key: str, revision: str | None = None) -> str | None:
+    """The commit that a model's name on the hub stands for. A local folder has none."""
+    if is_local(repository):
+        return None
+    return fetch_snapshot(repository, ["config.json"], key=key, revision=revision).name
+
+
+@contextmanager
+def hub_errors(repository: str, key: str) -> Iterator[None]:
+    """Turn the hub's errors into messages that say what to do."""
+    from huggingface_hub import errors
+
+    instead = f"or point at a local copy with {key}=/path/to/folder."
+    try:
+        yield
+    except errors.HFValidationError:
+        raise Refused(f"{key}: '{repository}' is neither a folder nor a name on the hub.") from None
+    except errors.RevisionNotFoundError:
+        raise Refused(f"{key}: '{repository}' has no such revision on the hub.") from None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+        cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise Refused(
+                f"{key}: '{repository}' is not a folder here, and on the Hugging Face hub it is "
+                f"gated, private or missing (HTTP {status}). Check the name, accept its terms on "
+                f"its page and log in with `hf auth login` (or set HF_TOKEN), {instead}"
+            ) from None
+        if status is not None:
+            raise Failed(
+                f"{key}: the Hugging Face hub answered HTTP {status} for '{repository}'. Try again "
+                f"later, {instead}"
+            ) from None
+        raise Refused(
+            f"{key}: '{repository}' is not a folder here, hasn't been downloaded before, and the "
+            "Hugging Face hub can't be reached. Run this once on a machine with a network (after "
+            f"`hf auth login`, if it is gated), {instead}"
+        ) from None

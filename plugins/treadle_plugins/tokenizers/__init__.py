@@ -1,0 +1,7 @@
+"""The built-in tokenizers."""
+
+from treadle_plugins.tokenizers.bpe import BPE
+from treadle_plugins.tokenizers.bytes import Bytes
+from treadle_plugins.tokenizers.hf import HF
+
+__all__ = ["BPE", "HF", "Bytes"]
