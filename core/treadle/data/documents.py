@@ -25,6 +25,7 @@ from treadle.data.fit_sample import draw
 from treadle.data.packing import Joined, Packed
 from treadle.data.parts import Document, Part, Skipped, contents
 from treadle.data.pieces import Checksum, Encoder, Task
+from treadle.data.progress import Progress
 from treadle.data.splits import SPLITS, Ratios, Splitter, choose_splitter
 from treadle.data.store import FORMAT, Store
 from treadle.data.workers import run_tasks
@@ -72,14 +73,15 @@ class DocumentDataset(Dataset):
         parts, splitter = self._divided(workspace)
         tokenizer = codec.fingerprint()
         tasks = _tasks(parts, splitter, digest(FORMAT, tokenizer, _framing(codec)), workspace)
-        if todo := [task for task in tasks if not task.is_done()]:
-            # A stream can't be divided between processes, so its process gets threads.
-            lanes = sum(task.part.size is None for task in todo) or len(todo)
-            threads = -(-workspace.workers // lanes)
-            encoder = Encoder(
-                codec=codec, fingerprint=tokenizer, splitter=splitter, threads=threads
-            )
-            run_tasks(encoder, todo, min(workspace.workers, len(todo)))
+        todo = [task for task in tasks if not task.is_done()]
+        streams = [task for task in todo if task.part.size is None]
+        for group in (streams, [task for task in todo if task.part.size is not None]):
+            if group:  # Cores that get no part of their own serve as threads for the others.
+                threads = -(-workspace.workers // len(group))
+                encoder = Encoder(
+                    codec=codec, fingerprint=tokenizer, splitter=splitter, threads=threads
+                )
+                run_tasks(encoder, group, min(workspace.workers, len(group)))
         prepared = _gathered(tasks, codec, tokenizer)
         if workspace.shard is None and not prepared.stores:
             raise Refused(" ".join(["data: the corpus holds no text.", *prepared.notes]))
@@ -139,8 +141,13 @@ def _tasks(
         return Task(part=part, folder=Path(workspace.cache, "tokens", key).absolute(), share=share)
 
     pool = ThreadPoolExecutor(workspace.workers)  # A key may take a read of the whole part.
+    tasks, done = [], 0
     try:
-        return [task for task in pool.map(task_for, range(len(parts)), parts) if task]
+        with Progress("Checking the sources", None) as progress:
+            for task in filter(None, pool.map(task_for, range(len(parts)), parts)):
+                tasks.append(task)
+                progress.update(done := done + (task.part.size or 0))
+        return tasks
     finally:
         pool.shutdown(cancel_futures=True)
 

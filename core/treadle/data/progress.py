@@ -33,7 +33,7 @@ class Progress:
 
     def update(self, done: int) -> None:
         self._done = done
-        if (now := time.monotonic()) >= self._due:
+        if done and (now := time.monotonic()) >= self._due:
             self._due = now + (0.1 if self._terminal else _SECONDS_BETWEEN_LINES)
             self._show(self._line(now - self._began))
 
@@ -46,7 +46,7 @@ class Progress:
 
     def _line(self, seconds: float) -> str:
         amount = f"{self._done / 1e6:,.0f} MB at {self._done / 1e6 / seconds:,.1f} MB/s"
-        if not self._total or not self._done:
+        if not self._total:
             return f"{self._work}: {amount}"
         share = min(self._done / self._total, 1.0)
         minutes, rest = divmod(round(seconds * (1 - share) / share), 60)

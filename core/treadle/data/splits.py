@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 from pydantic import AfterValidator
 from xxhash import xxh3_64_intdigest
@@ -18,8 +20,6 @@ from treadle.data.parts import Part, Skipped, contents
 
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
-_DEFAULT = (99, 1)
-_FEW_DOCUMENTS = 2000  # Where 1% comes to `_ENOUGH_HELD`.
 _ENOUGH_HELD = 20
 _FEW_PARTS = 64
 _SHORTEST_TO_CUT = 1000
@@ -44,6 +44,8 @@ class Splitter:
     So a held-out split keeps its documents when it is enlarged, or when the other one is changed.
     """
 
+    FEW_DOCUMENTS: ClassVar[int] = _ENOUGH_HELD * 100
+
     validation: int = 0
     test: int = 2**64
     held: frozenset[int] = frozenset()
@@ -56,6 +58,22 @@ class Splitter:
         shares = [Fraction(str(ratio)) for ratio in (*ratios, 0)[:3]]
         validation, test = (int(share / sum(shares) * 2**64) for share in shares[1:])
         return Splitter(validation, 2**64 - test if shares[0] else validation)
+
+    @staticmethod
+    def default(sizes: Mapping[int, int] | None) -> Splitter:
+        """1% for validation, or more of `FEW_DOCUMENTS` or fewer, given as lengths by hash."""
+        if not sizes:
+            return Splitter.of((99, 1))
+        if len(sizes) == 1:
+            return Splitter(cut=sum(sizes.values()) >= _SHORTEST_TO_CUT)
+        wanted = min(max(len(sizes) // 10, 1), _ENOUGH_HELD)
+        room = sum(sizes.values()) / 4
+        held: list[int] = []
+        for hashed, size in sorted(sizes.items()):
+            if len(held) < wanted and size <= room:
+                held.append(hashed)
+                room -= size
+        return Splitter(held=frozenset(held or [min(sorted(sizes), key=sizes.__getitem__)]))
 
     def key(self) -> list[Any]:
         return [self.validation, self.test, sorted(self.held), self.cut]
@@ -84,31 +102,22 @@ def choose_splitter(ratios: Sequence[float] | None, parts: Sequence[Part], cache
         return Splitter()
     free = [part for part in parts if part.split is None]
     if len(free) > _FEW_PARTS:
-        return Splitter.of(_DEFAULT)
-    key = digest("documents", [part.key() for part in free])
-    sizes = remembered(cache, key, lambda: _few_documents(free))
-    if not sizes:
-        return Splitter.of(_DEFAULT)
-    if len(sizes) == 1:
-        return Splitter(cut=sizes[0][1] >= _SHORTEST_TO_CUT)
-    wanted = min(max(len(sizes) // 10, 1), _ENOUGH_HELD)
-    room = sum(size for _, size in sizes) / 4
-    held: list[int] = []
-    for hashed, size in sizes:
-        if len(held) < wanted and size <= room:
-            held.append(hashed)
-            room -= size
-    return Splitter(held=frozenset(held or [min(sizes, key=lambda entry: entry[1])[0]]))
+        return Splitter.default(None)
+    sizes: Counter[int] = Counter()
+    for part in free:
+        found = remembered(cache, digest("documents", part.key()), partial(_few_documents, part))
+        sizes.update(dict(found or ()))
+        if found is None or len(sizes) > Splitter.FEW_DOCUMENTS:
+            return Splitter.default(None)
+    return Splitter.default(sizes)
 
 
-def _few_documents(parts: Sequence[Part]) -> list[tuple[int, int]] | None:
-    """The hash and total length of each distinct document, in order, unless there are many."""
-    sizes: dict[int, int] = {}
-    for part in parts:
-        for content in contents(part):
-            if not isinstance(content, Skipped):
-                hashed = xxh3_64_intdigest(content[1])
-                sizes[hashed] = sizes.get(hashed, 0) + len(content[0])
-                if len(sizes) > _FEW_DOCUMENTS:
-                    return None
-    return sorted(sizes.items())
+def _few_documents(part: Part) -> list[tuple[int, int]] | None:
+    """The hash and total length of each distinct document, unless there are many."""
+    sizes: Counter[int] = Counter()
+    for content in contents(part):
+        if not isinstance(content, Skipped):
+            sizes[xxh3_64_intdigest(content[1])] += len(content[0])
+            if len(sizes) > Splitter.FEW_DOCUMENTS:
+                return None
+    return list(sizes.items())

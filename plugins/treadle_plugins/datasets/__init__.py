@@ -1,6 +1,9 @@
 """The built-in datasets."""
 
+from treadle_plugins.datasets.blend import Blend
+from treadle_plugins.datasets.hub import Hub
+from treadle_plugins.datasets.megatron import Megatron
 from treadle_plugins.datasets.synthetic import Synthetic
 from treadle_plugins.datasets.text import Text
 
-__all__ = ["Synthetic", "Text"]
+__all__ = ["Blend", "Hub", "Megatron", "Synthetic", "Text"]

@@ -1,38 +1,170 @@
 """Text in files."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from fnmatch import fnmatch
-from pathlib import Path
+from __future__ import annotations
 
-from treadle import LocalPath
-from treadle.data import DocumentDataset
+import codecs
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle import Finding, LocalPath, Refused, Split, Workspace
+from treadle.data import Document, DocumentDataset, Part, digest, remembered
+from treadle_plugins.datasets.decoding import COMPRESSED_SUFFIXES, HEAD_BYTES, Extent
+from treadle_plugins.datasets.downloads import download, file_system, is_url
+from treadle_plugins.datasets.files import File, Selection, find, key_of
+from treadle_plugins.datasets.reader import Format, Reader, Unit, suffix_of
+
+if TYPE_CHECKING:
+    from treadle import Plan
+
+SMALLEST_PART = 2**22
+LARGEST_PART = 2**29
+_PARTS_WANTED = 512
+_READER_VERSION = 1  # Raise it when a reader would find other documents in the same file.
 
 
 @dataclass(kw_only=True)
 class Text(DocumentDataset):
-    """Documents from files and folders."""
+    """Documents from JSON Lines, JSON arrays, Parquet, CSV, TSV, and text or source files.
+
+    Files may be compressed with gzip, zstd, bzip2 or xz. A document may have up to 256 MB.
+    """
 
     paths: tuple[LocalPath, ...] = ()
-    """Files and folders."""
+    """Files, folders, patterns such as `corpus/**/*.jsonl`, and fsspec URLs."""
     field: str = "text"
-    """The field that holds the text."""
+    """The field or column that holds the text. `a.b` reaches into a nested one."""
+    validation_paths: tuple[LocalPath, ...] = ()
+    """Files that are for validation. With these, `split` holds out nothing by default."""
+    test_paths: tuple[LocalPath, ...] = ()
+    """Files that are for the test split."""
     include: tuple[str, ...] = ()
-    """Patterns for the names of the files to take from folders, such as `*.py`."""
+    """Of the files in folders, take only those that match one of these, such as `*.py`."""
     exclude: tuple[str, ...] = ()
-    """Patterns for the names of files and folders to leave out, such as `site-packages`."""
+    """Leave out files and folders that match one of these, such as `site-packages`. Hidden ones are
+    always left out."""
+    format: Format = "auto"
+    """How to read the files. `auto` goes by each one's extension, and then by its content."""
+    unit: Unit = "file"
+    """What makes one document in a text file. Blank lines separate paragraphs."""
+    encoding: str | None = None
+    """The encoding of files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     skip_bad: bool = False
-    """Skip and count what can't be read, instead of stopping."""
+    """Skip and count rows that can't be read, instead of stopping at the first."""
 
-    def documents(self) -> Iterator[str]:
-        for root in map(Path, self.paths):
-            for path in sorted(root.rglob("*")) if root.is_dir() else [root]:
-                names = path.relative_to(root).parts
-                if not path.is_file() or any(fnmatch(n, p) for n in names for p in self.exclude):
-                    continue
-                if path.suffix == ".jsonl":
-                    with path.open("rb") as file:
-                        yield from (json.loads(line)[self.field] for line in file if line.strip())
-                elif any(fnmatch(path.name, pattern) for pattern in self.include or ["*"]):
-                    yield path.read_text(encoding="utf-8")
+    def check(self, plan: Plan) -> Iterable[Finding]:
+        if plan.prepared is not None:
+            return
+        key = key_of(self, plan)
+        yield from self._mistakes(key)
+        for _, setting, sources in self._sources():
+            for source in sources:
+                try:
+                    if is_url(source):
+                        file_system(source, setting)
+                    else:
+                        next(find(source, Selection(self.include, self.exclude), setting))
+                except Refused as error:
+                    message = str(error).removeprefix(f"{setting}: ")
+                    yield Finding("error", f"{key}.{setting}", message)
+
+    def _mistakes(self, key: str) -> Iterator[Finding]:
+        if not any(sources for _, _, sources in self._sources()):
+            message = "is needed: name the files, folders, patterns or URLs that hold your text."
+            yield Finding("error", f"{key}.paths", message, f"{key}.paths=corpus.jsonl")
+        try:
+            b"a".decode(codecs.lookup(self.encoding or "utf-8").name, "ignore")
+        except LookupError:
+            message = f"'{self.encoding}' is not an encoding that Python knows."
+            yield Finding("error", f"{key}.encoding", message, f"{key}.encoding=cp1252")
+
+    def _sources(self) -> list[tuple[Split | None, str, Sequence[str]]]:
+        return [
+            ("validation", "validation_paths", self.validation_paths),
+            ("test", "test_paths", self.test_paths),
+            (None, "paths", self.paths),
+        ]
+
+    def parts(self, workspace: Workspace) -> Sequence[Part]:
+        for finding in self._mistakes("data"):
+            raise Refused(str(finding))
+        files = self._files(workspace.cache)
+        total = sum(file.size for file in chain(*files.values()))
+        size = min(max(1 << (total // _PARTS_WANTED).bit_length(), SMALLEST_PART), LARGEST_PART)
+        reader = Reader(
+            field=self.field,
+            format=self.format,
+            unit=self.unit,
+            encoding=self.encoding,
+            skip_bad=self.skip_bad,
+        )
+        return [
+            _part(extents, text_bytes, split, reader, workspace.cache)
+            for split, chosen in files.items()
+            for extents, text_bytes in _divided(chosen, size, reader)
+        ]
+
+    def _files(self, cache: Path) -> dict[Split | None, list[File]]:
+        """Each file once. One that is named for a held-out split is not trained on as well."""
+        selection = Selection(self.include, self.exclude, cache)
+        files: dict[Split | None, list[File]] = {}
+        seen: set[Path] = set()
+        for split, setting, sources in self._sources():
+            files[split] = []
+            for source in sources:
+                if is_url(source):
+                    found: Iterable[File] = download(source, selection, cache, f"data.{setting}")
+                else:
+                    found = find(source, selection, f"data.{setting}")
+                for file in found:
+                    if (real := file.path.resolve()) not in seen:
+                        seen.add(real)
+                        files[split].append(file)
+        return files
+
+
+def _divided(
+    files: Sequence[File], size: int, reader: Reader
+) -> Iterator[tuple[list[Extent], int | None]]:
+    """Small files in groups, large ones in ranges, and alone those that only read as a stream."""
+    group: list[Extent] = []
+    held = 0
+    for file in files:
+        packed = file.path.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet")
+        text_bytes = file.size * (3 if packed else 1)
+        if group and held + text_bytes > size:
+            yield group, held
+            group, held = [], 0
+        if text_bytes <= size:
+            group.append(Extent(file))
+            held += text_bytes
+        elif reader.can_divide(file):
+            for start in range(0, file.size, size):
+                stop = min(start + size, file.size)
+                yield [Extent(file, (start, stop))], stop - start
+        else:
+            yield [Extent(file)], None
+    if group:
+        yield group, held
+
+
+def _part(
+    extents: list[Extent], size: int | None, split: Split | None, reader: Reader, cache: Path
+) -> Part:
+    def content() -> str:
+        # The start of a file decides how each range of it is read.
+        heads = [each.file.content_hash(0, HEAD_BYTES) for each in extents if each.span]
+        return digest(heads, [each.file.content_hash(*each.bounds()) for each in extents])
+
+    def key() -> str:
+        signature = digest("content", [(each.file.signature, each.span) for each in extents])
+        kinds = [(suffix_of(each.file.path), each.file.named) for each in extents]
+        hashed = remembered(cache, signature, content)
+        return digest(_READER_VERSION, asdict(reader), kinds, size is None, hashed)
+
+    def documents() -> Iterator[Document]:
+        return chain.from_iterable(map(reader.read, extents))
+
+    return Part(key=key, documents=documents, size=size, split=split)

@@ -2,6 +2,7 @@
 
 from treadle_plugins.tokenizers.bpe import BPE
 from treadle_plugins.tokenizers.bytes import Bytes
+from treadle_plugins.tokenizers.extended import Extended
 from treadle_plugins.tokenizers.hf import HF
 
-__all__ = ["BPE", "HF", "Bytes"]
+__all__ = ["BPE", "HF", "Bytes", "Extended"]

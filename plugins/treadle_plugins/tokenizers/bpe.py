@@ -13,9 +13,7 @@ from treadle_plugins.tokenizers.byte_level import ALPHABET, SMALLEST_SIZE, SPECI
 from treadle_plugins.tokenizers.codec import JsonCodec
 from treadle_plugins.tokenizers.definition import Definition
 from treadle_plugins.tokenizers.framing import Framed
-from treadle_plugins.tokenizers.sample_text import passages, tokens_per_byte
-
-_LONGEST_TOKEN = 64
+from treadle_plugins.tokenizers.sample_text import LONGEST_TOKEN, passages, tokens_per_byte
 
 
 @dataclass(kw_only=True)
@@ -41,7 +39,7 @@ class BPE(Framed):
             vocab_size=self.vocab_size - len(SPECIAL_TOKENS),
             initial_alphabet=list(ALPHABET),
             min_frequency=2,
-            max_token_length=_LONGEST_TOKEN,
+            max_token_length=LONGEST_TOKEN,
             show_progress=False,
         )
         learner.train_from_iterator(texts, trainer)

@@ -17,6 +17,7 @@ from treadle import Codec, Refused, SpecialIds
 from treadle_plugins.tokenizers.accelerator import PROBES, Accelerator, Encoded
 from treadle_plugins.tokenizers.byte_level import ALPHABET
 from treadle_plugins.tokenizers.definition import Definition
+from treadle_plugins.tokenizers.segments import SEGMENT, segments
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -38,6 +39,13 @@ class JsonCodec(Codec):
         self.reference.encode_special_tokens = True  # Means: encode their text as any other text.
         self.size = max(definition.ids.values()) + 1
         ids = definition.ids
+        for added in definition.added:
+            if (actual := self.reference.token_to_id(added["content"])) != added["id"]:
+                raise Refused(
+                    f"tokenizer: its files give {added['content']!r} the id {added['id']}, but the "
+                    f"tokenizers library loads it as {actual}. Its added tokens must follow the "
+                    "vocabulary without gaps."
+                )
         roles = {role: definition.named(f"{role}_token") for role in ("pad", "mask", "cls", "sep")}
         roles |= {"start": definition.start, "end": definition.end}
         self.special = SpecialIds(
@@ -58,6 +66,16 @@ class JsonCodec(Codec):
         if multiprocessing.parent_process() is not None:
             # The caller divides the work, and a forked process lacks its parent's threads.
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        if max(map(len, texts), default=0) <= 2 * SEGMENT:
+            return self._encode_short(texts)
+        found, lengths = [], np.zeros(len(texts), np.int64)
+        for index, text in enumerate(texts):
+            for segment in segments(text, self.encode):
+                found.append(self._encode_short([segment])[0])
+                lengths[index] += len(found[-1])
+        return np.concatenate(found), lengths
+
+    def _encode_short(self, texts: Sequence[str]) -> Encoded:
         if (encoded := self._accelerator.encode_batch(texts)) is not None:
             return encoded
         found = self.reference.encode_batch_fast(list(texts), add_special_tokens=False)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from treadle import Codec
 
+LONGEST_TOKEN = 64
+
 _PASSAGE = 2**14
 _MEASURED_CHARACTERS = 2**18
 

@@ -1,0 +1,129 @@
+"""Reads JSON Lines, and JSON arrays of any size."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from treadle import Refused
+from treadle.data import MAX_DOCUMENT_BYTES, Document
+from treadle_plugins.datasets.decoding import lines
+from treadle_plugins.datasets.files import BLOCK
+from treadle_plugins.datasets.rows import Rows
+
+_DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string has only one meaning.
+_CONTENT = re.compile(r"[^ \t\n\ufeff]")
+_PADDING = " \t\n\ufeff\x1a"  # Files joined by `cat` keep their marks of start and end.
+
+
+def is_one_per_line(head: str) -> bool:
+    """Whether a file that begins so is JSON Lines, rather than an array or indented objects."""
+    first, _, rest = head.lstrip(_PADDING).partition("\n")
+    if first.startswith("["):
+        return False
+    return not (first.rstrip().endswith(("{", "[", ",")) and rest.lstrip()[:1] == '"')
+
+
+def read_lines(stream: TextIO, rows: Rows) -> Iterator[Document]:
+    for number, line in enumerate(lines(stream), 1):
+        if line is None:
+            yield rows.too_large(number)
+        elif not line.isascii() and (skipped := rows.undecodable(number, line)):
+            yield skipped
+        elif line := line.strip(_PADDING):
+            try:
+                row, end = _DECODER.raw_decode(line)
+                if end < len(line):
+                    raise json.JSONDecodeError("Extra data", line, end)
+            except (ValueError, RecursionError) as error:
+                yield rows.bad(number, _described(error), "rows of invalid JSON")
+            else:
+                yield rows.document(number, row)
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        return f"invalid JSON ({error.msg.removesuffix(' at')}, near {near!r})"
+    return f"invalid JSON ({error})"
+
+
+class _Cursor:
+    """A position in a stream, of which only the value being read is in memory."""
+
+    def __init__(self, stream: TextIO, rows: Rows) -> None:
+        self._stream = stream
+        self._rows = rows
+        self._text = ""
+        self._at = 0
+        self.line = 1
+
+    def _extend(self) -> bool:
+        rest = self._text[self._at :]
+        if len(rest) > MAX_DOCUMENT_BYTES:
+            raise self.refusal(f"a value is larger than {MAX_DOCUMENT_BYTES // 10**6} MB")
+        more = self._stream.read(max(BLOCK, min(len(rest), MAX_DOCUMENT_BYTES - len(rest))))
+        if more:
+            self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def peek(self) -> str:
+        """The next character that isn't space, or nothing at the end."""
+        while not (match := _CONTENT.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._extend():
+                return ""
+        self._move(match.start())
+        return match.group()
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> tuple[Any, str]:
+        """The next value and its source text."""
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterm") or error.pos > len(self._text) - 16
+                if not (cut_short and self._extend()):
+                    self._move(error.pos)
+                    raise self.refusal(_described(error)) from None
+            except (ValueError, RecursionError) as error:
+                raise self.refusal(_described(error)) from None
+            else:
+                source = self._text[self._at : end]
+                self._move(end)
+                return value, source
+
+    def refusal(self, fault: str) -> Refused:
+        return Refused(
+            f"{self._rows.where(self.line)}: {fault}. Mend it: only in JSON Lines, with one object "
+            "on each line, can reading go on after such a fault."
+        )
+
+
+def read_values(stream: TextIO, rows: Rows) -> Iterator[Document]:
+    """The items of arrays, and values that follow one another."""
+    cursor = _Cursor(stream, rows)
+
+    def document() -> Document:
+        line = cursor.line
+        value, source = cursor.value()
+        return rows.undecodable(line, source) or rows.document(line, value)
+
+    while cursor.peek():
+        if not cursor.take("["):
+            yield document()
+            cursor.take(",")
+            continue
+        while not cursor.take("]"):
+            yield document()
+            if not cursor.take(",") and cursor.peek() != "]":
+                raise cursor.refusal("invalid JSON (expected ',' or ']')")
