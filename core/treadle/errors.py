@@ -25,8 +25,9 @@ class Failed(TreadleError):
 def did_you_mean(word: str, names: Iterable[str]) -> str:
     """A sentence that offers the name nearest to `word`, or lists them when none is near."""
     choices = sorted(set(names))
-    if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
-        return f"Did you mean '{near[0]}'?"
+    by_lower = {name.lower(): name for name in choices}
+    if near := difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.55):
+        return f"Did you mean '{by_lower[near[0]]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
 

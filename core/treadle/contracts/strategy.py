@@ -35,6 +35,8 @@ class Layout:
     """Ranks that divide the blocks."""
     gathers: bool = False
     """Whether each block's weights are gathered when it runs, as FSDP does."""
+    keeps_gathered: bool = False
+    """Whether they then stay gathered until the block's backward pass."""
     offload: bool = False
     """Whether master weights, gradients and optimizer state live in host memory."""
 

@@ -1,0 +1,1 @@
+"""Sharded checkpoints of safetensors and JSON. docs/formats.md describes the files."""

@@ -1,0 +1,37 @@
+"""Arguments and output that commands share."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import typer
+
+from treadle.errors import Refused
+
+if TYPE_CHECKING:
+    from treadle.runs.folder import RunFolder
+
+RecipeArgument: TypeAlias = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A recipe file, or a name such as quickstart.")
+]
+OverridesArgument: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OVERRIDE]...", help="Such as optimizer.lr=1e-3 or model=gpt."),
+]
+RunArgument: TypeAlias = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+JsonOption: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def run_folder(path: Path) -> RunFolder:
+    from treadle.runs.folder import RunFolder
+
+    folder = RunFolder(path.absolute())
+    if not folder.exists():
+        raise Refused(f"{path} is not a run folder. `treadle runs` lists them.")
+    return folder
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))

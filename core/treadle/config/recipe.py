@@ -1,0 +1,151 @@
+"""What a recipe file is written with."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast
+
+from hydra_zen import builds
+
+from treadle import registry
+from treadle.config import overrides as grammar
+from treadle.config.schema import signature_of
+from treadle.config.settings import Run, Train
+from treadle.config.tree import ORIGIN, PLUGIN, SLOTS, TARGET, Node, plain
+from treadle.contracts.callback import Callback
+from treadle.contracts.dataset import Dataset
+from treadle.contracts.launcher import Launcher
+from treadle.contracts.model import Model
+from treadle.contracts.objective import Objective
+from treadle.contracts.optimizer import Optimizer
+from treadle.contracts.schedule import Schedule
+from treadle.contracts.strategy import Strategy
+from treadle.contracts.tokenizer import Tokenizer
+from treadle.errors import Refused, did_you_mean
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Builds(Protocol):
+    _target_: Any
+
+
+Slot: TypeAlias = T | type[_Builds] | _Builds | str | None
+
+
+def conf(target: Callable[P, T]) -> Callable[P, T]:
+    """`hydra_zen.builds`, typed as `target` itself so that editors check the arguments."""
+
+    def configure(*args: Any, **settings: Any) -> Any:
+        signature = signature_of(target)
+        for name in settings:
+            if not signature.accepts(name):
+                hint = did_you_mean(name, signature.settings)
+                raise Refused(f"{target.__name__} has no setting '{name}'. {hint}")
+        settings |= dict(zip(signature.settings, args, strict=False))
+        config = cast(Any, builds)(target, **settings)
+        setattr(config, ORIGIN, _folder_of(_calling_frame()))
+        return config
+
+    return configure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A run, as a choice for each slot: `conf(X)(...)`, any `builds(...)`, or a plugin's name."""
+
+    data: Slot[Dataset] = None
+    tokenizer: Slot[Tokenizer] = None
+    model: Slot[Model] = None
+    objective: Slot[Objective] = None
+    optimizer: Slot[Optimizer] = None
+    schedule: Slot[Schedule] = None
+    strategy: Slot[Strategy] = None
+    launcher: Slot[Launcher] = None
+    callbacks: Mapping[str, Slot[Callback]] | Sequence[Slot[Callback]] = ()
+    """Merged by name with the default callbacks. None drops one."""
+    train: Train = field(default_factory=Train)
+    run: Run = field(default_factory=Run)
+    sweep: Sequence[str] = ()
+    """Arguments for `treadle sweep`, as on its command line. Other commands ignore them."""
+
+    _origins: Mapping[str, tuple[object, Path]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
+    _module: Any = field(default=None, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # A slot that a derived recipe inherits keeps the folder that its paths are relative to.
+        frame = _calling_frame()
+        origins = {slot: (getattr(self, slot), _folder_of(frame)) for slot in SLOTS}
+        origins |= {s: known for s, known in self._origins.items() if known[0] is origins[s][0]}
+        object.__setattr__(self, "_origins", origins)
+        object.__setattr__(self, "_module", sys.modules.get(frame.f_globals.get("__name__", "")))
+
+    def replace(self, **slots: Any) -> Recipe:
+        """A copy with whole slots replaced."""
+        return dataclasses.replace(self, **slots)
+
+    def override(self, *overrides: str) -> Recipe:
+        """A copy with overrides applied, as on the command line: `"optimizer.lr=1e-4"`."""
+        changed = {grammar.Override.parse(line).path[0] for line in overrides}
+        tree = to_tree(self, overrides, _folder_of(_calling_frame()))
+        dropped = dict.fromkeys(registry.default_for("callbacks", tree))
+        tree["callbacks"] = dropped | tree["callbacks"]
+        for section, record in (("train", Train), ("run", Run)):
+            tree[section] = record(**tree[section])
+        return self.replace(**{slot: tree.get(slot) for slot in changed})
+
+
+def to_tree(recipe: Recipe, overrides: Sequence[str], folder: Path) -> Node:
+    """The recipe's slots, with defaults and `overrides`, whose paths are relative to `folder`."""
+    parsed = [grammar.Override.parse(line) for line in overrides]
+    tree: Node = {}
+    for slot, expected in SLOTS.items():
+        value, origin = recipe._origins[slot]
+        own = [override for override in parsed if override.path[0] == slot]
+        if slot == "callbacks":
+            tree[slot] = _callbacks(value, registry.default_for(slot, tree), origin)
+        else:
+            tree[slot] = plain(value, expected, origin, slot)
+        grammar.apply(tree, [o for o in own if len(o.path) == 1], folder)
+        if tree.get(slot) is None:
+            default = registry.default_for(slot, tree) if expected.kind else {}
+            tree[slot] = plain(default, expected, None, slot)
+        grammar.apply(tree, [o for o in own if len(o.path) > 1], folder)
+    tree["callbacks"] = {name: node for name, node in tree["callbacks"].items() if node}
+    return tree
+
+
+def _callbacks(given: Any, defaults: Node, folder: Path) -> Node:
+    expected = SLOTS["callbacks"]
+    merged: Node = plain(defaults, expected, None, "callbacks")
+    if isinstance(given, Mapping):
+        return merged | cast(Node, plain(given, expected, folder, "callbacks"))
+    if not isinstance(given, list | tuple):
+        raise Refused("callbacks: expected a dict of callbacks by name, or a list of them.")
+    named: Node = {}
+    for node in plain(dict(enumerate(given)), expected, folder, "callbacks").values():
+        name = (node.get(PLUGIN) or node[TARGET]).replace(":", ".").rpartition(".")[2].lower()
+        if named.setdefault(name, node) is not node:
+            raise Refused(f"callbacks: two are called '{name}'. Name them in a dict instead.")
+    return merged | named
+
+
+def _calling_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "dataclasses", "copy"):
+        frame = frame.f_back
+    return frame
+
+
+def _folder_of(frame: FrameType) -> Path:
+    """Where the calling file lies. At a prompt, the working directory."""
+    file = frame.f_globals.get("__file__")
+    return Path(file).absolute().parent if file else Path.cwd()

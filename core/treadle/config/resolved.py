@@ -1,0 +1,184 @@
+"""A resolved config: made from a recipe and overrides, or read back from a run folder."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import yaml
+
+from treadle import registry
+from treadle.config import identity, sources
+from treadle.config import overrides as grammar
+from treadle.config.build import build
+from treadle.config.recipe import Recipe, to_tree
+from treadle.config.settings import DEFAULT_STEPS, LENGTH_KEYS, Run, Train
+from treadle.config.sources import Source
+from treadle.config.tree import SLOTS, TARGET, Node, is_node, walk
+from treadle.errors import Refused, did_you_mean
+
+FORMAT = 1
+
+RecipeLike: TypeAlias = Recipe | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every setting of a run, defaults included, as plain values in `tree`."""
+
+    tree: Node
+    source: Source
+    sources_in: Path | None = None
+    """The folder that holds `source.files`."""
+
+    @classmethod
+    def resolve(cls, recipe: RecipeLike, overrides: Sequence[str] = ()) -> Config:
+        """Load and validate a recipe, a recipe file or a registered recipe. This writes nothing."""
+        loaded, name, file, installed = load_recipe(recipe)
+        tree = to_tree(loaded, overrides, Path.cwd())
+        own_file = file if file and not installed else None
+        modules = {
+            _module_of(node[TARGET]) for node in walk(tree) if is_node(node) and TARGET in node
+        }
+        source = Source(
+            name=name,
+            file=str(file) if file else None,
+            files=sources.files_beside(own_file) if own_file else [file.name] if file else [],
+            import_paths=sources.import_roots(modules),
+            overrides=list(overrides),
+            portable_paths=identity.portable_paths(
+                tree, own_file.parent if own_file else Path.cwd()
+            ),
+        )
+        return cls._settle(tree, source, file.parent if file else None)
+
+    @classmethod
+    def read(cls, folder: Path) -> Config:
+        """The config of a run folder. This executes nothing; `build` may run the recipe's copy."""
+        file = folder / "config.yaml"
+        try:
+            stored = yaml.safe_load(file.read_text(encoding="utf-8"))
+            if stored["format"] > FORMAT:
+                raise Refused(f"{file} was written by a newer Treadle. Upgrade to open it.")
+            tree = {slot: dict(stored[slot]) for slot in SLOTS}
+            source = Source(**stored["recipe"])
+        except FileNotFoundError:
+            raise Refused(f"{folder} is not a run folder: it has no config.yaml.") from None
+        except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError) as error:
+            raise Refused(f"{file} is damaged: {type(error).__name__}: {error}") from None
+        tree["run"]["dir"] = str(folder.absolute())
+        sources.use_copy(source, folder.absolute() / "recipe")
+        return cls(tree, source, folder.absolute() / "recipe")
+
+    def override(self, overrides: Sequence[str]) -> Config:
+        """Another config. Unless `overrides` give `run.dir`, it is derived afresh."""
+        tree = copy.deepcopy(self.tree)
+        tree["run"]["dir"] = None
+        grammar.apply(tree, map(grammar.Override.parse, overrides), Path.cwd())
+        for slot in SLOTS.keys() - tree.keys():
+            raise Refused(f"~{slot}: a run's slot can be swapped but not dropped.")
+        source = dataclasses.replace(self.source, overrides=[*self.source.overrides, *overrides])
+        return self._settle(tree, source, self.sources_in)
+
+    @classmethod
+    def _settle(cls, given: Node, source: Source, sources_in: Path | None) -> Config:
+        lengths = [key for key in LENGTH_KEYS if given["train"].get(key) is not None]
+        if len(lengths) > 1:
+            raise Refused(f"train: give only one of {' and '.join(lengths)}.")
+        if not lengths:
+            given["train"]["steps"] = DEFAULT_STEPS
+        tree = {slot: build(given[slot], expected, slot)[1] for slot, expected in SLOTS.items()}
+        tree = json.loads(json.dumps(tree))  # Down to the plainest types.
+        run = tree["run"]
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
+        run["name"] = run["name"] or source.name
+        run["root"] = run["root"] or _from_environment("TREADLE_RUNS", Path("runs"))
+        run["cache"] = run["cache"] or _from_environment("TREADLE_CACHE", cache)
+        stem = re.sub(r"[/\x00-\x1f]", "-", run["name"])[:60]
+        settings = identity.identity(tree, source.portable_paths)
+        run["dir"] = run["dir"] or str(Path(run["root"], f"{stem}-{identity.digest(settings)}"))
+        return cls(tree, source, sources_in)
+
+    def build(self, slot: str) -> Any:
+        """A new object for a slot, such as `model`; for `callbacks`, a dict of them."""
+        return build(self.tree[slot], SLOTS[slot], slot)[0]
+
+    @functools.cached_property
+    def train(self) -> Train:
+        return self.build("train")  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def run(self) -> Run:
+        return self.build("run")  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """By dotted key, the settings that differ from their defaults and can change results."""
+        return identity.identity(self.tree, self.source.portable_paths)
+
+    @property
+    def dir(self) -> Path:
+        return Path(self.tree["run"]["dir"])
+
+    @property
+    def cache(self) -> Path:
+        return Path(self.tree["run"]["cache"])
+
+    def to_dict(self) -> Node:
+        return {"format": FORMAT, **self.tree, "recipe": dataclasses.asdict(self.source)}
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True, width=100)
+
+
+def load_recipe(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
+    """The recipe, its name, its file, and whether that belongs to an installed package."""
+    sources.loading.source = None
+    if isinstance(recipe, Recipe):
+        file = _file_of(recipe._module)
+        if plugin := registry.plugin_of(recipe, "recipe"):
+            return recipe, plugin.name, file, True
+        if file:
+            sys.modules[sources.MODULE] = recipe._module
+        return recipe, file.stem if file else "run", file, False
+    text = os.fspath(recipe)
+    path = Path(os.path.abspath(text))  # noqa: PTH100  (normalises without following links)
+    if path.is_file():
+        module = sources.execute(path)
+        found = getattr(module, "recipe", None)
+        if not isinstance(found, Recipe):
+            others = [name for name, value in vars(module).items() if isinstance(value, Recipe)]
+            hint = f"Add `recipe = {others[-1] if others else 'Recipe(...)'}`."
+            raise Refused(f"{path} defines no Recipe called `recipe`. {hint}")
+        return found, path.stem, path, False
+    if text.endswith(".py") or os.sep in text:
+        near = [file.name for file in path.parent.glob("*.py")]
+        raise Refused(f"No recipe file {text}. {did_you_mean(path.name, near) if near else ''}")
+    plugin = registry.find("recipe", text)
+    if not isinstance(found := plugin.load(), Recipe):
+        raise Refused(f"The recipe '{text}' of the package {plugin.package} is not a Recipe.")
+    return found, plugin.name, _file_of(sys.modules[plugin.entry_point.module]), True
+
+
+def _file_of(module: object) -> Path | None:
+    file = getattr(module, "__file__", None)
+    return Path(file).absolute() if file and Path(file).is_file() else None
+
+
+def _module_of(target: str) -> str:
+    while target not in sys.modules and "." in target:
+        target = target.rpartition(".")[0]
+    return target
+
+
+def _from_environment(variable: str, default: Path) -> str:
+    return str(Path(os.environ.get(variable) or default).expanduser().absolute())

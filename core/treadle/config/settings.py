@@ -1,0 +1,71 @@
+"""The `train` and `run` sections of a recipe."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
+
+from treadle.contracts.component import LocalPath, Operational
+
+Count: TypeAlias = Annotated[int, Field(ge=1)]
+Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Stage: TypeAlias = Literal["prepare", "train", "eval", "export"]
+
+LENGTH_KEYS = ("steps", "tokens", "epochs")
+DEFAULT_STEPS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train:
+    """How long and how to train. Give one of `steps`, `tokens` and `epochs`, or get 1,000 steps."""
+
+    steps: Count | None = None
+    """Optimizer steps."""
+    tokens: Count | None = None
+    """Tokens to train on, rounded up to whole steps."""
+    epochs: Positive | None = None
+    """Passes over the training split, rounded up to whole steps."""
+    seq_len: Annotated[int, Field(ge=2)] = 1024
+    """Tokens in a sequence."""
+    global_batch: Count = 32
+    """Sequences in a step, over all devices."""
+    micro_batch: Operational[Count | Literal["auto"]] = "auto"
+    """The most sequences that a device runs at once. `auto` picks what should fit."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """The type for arithmetic. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    compile: Operational[bool | Literal["auto"]] = "auto"
+    """Whether to compile each block. `auto` does on a GPU."""
+    recompute: Operational[Literal["none", "selective", "full"]] = "none"
+    """Activations to recompute instead of keeping: all but matmul and attention outputs, or all."""
+    clip: Annotated[float, Field(ge=0)] | None = 1.0
+    """The largest gradient norm. 0 or null turns clipping off."""
+    log_every: Operational[Count] = 10
+    """Steps between rows of metrics.jsonl."""
+    eval_every: Operational[Annotated[int, Field(ge=0)] | None] = None
+    """Steps between validations. Null is a tenth of the run; 0 is only before and after it."""
+    eval_tokens: Annotated[int, Field(ge=0)] | None = 1_048_576
+    """The size of the fixed subset to validate on. Null is all; 0 turns validation off."""
+    deterministic: Operational[bool] = False
+    """Use only deterministic GPU kernels, so that a resumed run is bit-identical. Slower."""
+    timeout: Operational[Positive] = 600.0
+    """Seconds without progress, as in a stuck collective, after which the run ends."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Where a run lives and starts."""
+
+    name: Operational[str | None] = None
+    """The default is the recipe's name."""
+    dir: Operational[LocalPath | None] = None
+    """The run folder. The default is `<root>/<name>-<hash of the settings>`."""
+    root: Operational[LocalPath | None] = None
+    """The default is `$TREADLE_RUNS`, or `runs` in the working directory."""
+    cache: Operational[LocalPath | None] = None
+    """For prepared data and compiled code. The default is `$TREADLE_CACHE` or ~/.cache/treadle."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the order of the data, masks and dropout."""
+    stages: Operational[tuple[Stage, ...]] = ("prepare", "train")
+    """What `treadle train` does."""
+    parent: LocalPath | None = None
+    """`RUN[:STEP]`: start from that run's weights, optimizer, step and data position."""

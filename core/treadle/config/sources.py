@@ -1,0 +1,177 @@
+"""Runs a recipe's Python files, from where they lie or from a run folder's copy."""
+
+import importlib
+import pkgutil
+import sys
+import traceback
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import Refused, did_you_mean
+
+MODULE = "treadle_recipe"
+"""The module name of a recipe file in every process, wherever the file lies."""
+
+
+class EnoughLoaded(BaseException):
+    """Ends a script that is run only for its definitions, at its call of `treadle.train`."""
+
+
+@dataclass
+class _Loading:
+    definitions_only: bool = False
+    folder: Path | None = None
+    """The folder that the last recipe added to `sys.path`."""
+    source: "Source | None" = None
+    copy: Path | None = None
+
+
+loading = _Loading()
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a config came from."""
+
+    name: str
+    file: str | None = None
+    files: list[str] = field(default_factory=list)
+    """The recipe file and what it imported from beside it, relative to its folder."""
+    import_paths: list[str] = field(default_factory=list)
+    """Other folders from which the recipe's components were imported."""
+    overrides: list[str] = field(default_factory=list)
+    portable_paths: dict[str, str] = field(default_factory=dict)
+    """For the run's identity: each path as it would be written wherever the checkout lies."""
+
+
+def execute(file: Path, text_from: Path | None = None) -> types.ModuleType:
+    """Run a recipe file as `MODULE`, reading its text from a copy if one is given."""
+    text_from = text_from or file
+    _import_from(text_from.parent)
+    module = sys.modules[MODULE] = types.ModuleType(MODULE)
+    module.__file__ = str(file)
+    try:
+        exec(compile(text_from.read_bytes(), text_from, "exec", dont_inherit=True), vars(module))
+    except EnoughLoaded:
+        pass
+    except (Exception, SystemExit) as error:
+        raise Refused(_describe(error, text_from)) from None
+    return module
+
+
+def files_beside(file: Path) -> list[str]:
+    """`file` and the modules that were imported from its folder, relative to that folder."""
+    found = {path.relative_to(file.parent).as_posix() for path in _modules_in(file.parent).values()}
+    return [file.name, *sorted(found - {file.name})]
+
+
+def import_roots(modules: Iterable[str]) -> list[str]:
+    """The folders, outside the Python installation, from which `modules` were imported."""
+    roots = set()
+    for name in modules:
+        if name != MODULE and (file := getattr(sys.modules.get(name), "__file__", None)):
+            path = Path(file).absolute()
+            root = path.parents[name.count(".") + (path.name == "__init__.py")]
+            if not any(root.is_relative_to(prefix) for prefix in (sys.prefix, sys.base_prefix)):
+                roots.add(str(root))
+    return sorted(roots)
+
+
+def use_copy(source: Source, copy: Path) -> None:
+    """Have `locate` find the recipe's own components in a run folder's copy of its files."""
+    loading.source, loading.copy = source, copy
+
+
+def locate(path: str) -> Any:
+    """The object at a dotted import path."""
+    if loading.source is not None and loading.copy is not None:
+        source, copy, loading.source = loading.source, loading.copy, None
+        sys.modules.pop(MODULE, None)
+        _import_from(copy)
+        sys.path.extend(root for root in source.import_paths if root not in sys.path)
+        if source.file:
+            sys.modules[MODULE] = _Deferred(Path(source.file), copy / source.files[0])
+    try:
+        if path.startswith(f"{MODULE}."):
+            found: Any = sys.modules[MODULE]
+            for part in path.split(".")[1:]:
+                found = getattr(found, part)
+            return found
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, KeyError, ValueError) as error:
+        raise Refused(f"Can't import {path}: {error}") from None
+
+
+class _Deferred(types.ModuleType):
+    """Stands for a recipe file, which is run only if something that it defines is needed."""
+
+    def __init__(self, file: Path, text_from: Path) -> None:
+        super().__init__(MODULE)
+        self._paths = (file, text_from)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        loading.definitions_only = True
+        try:
+            return getattr(execute(*self._paths), name)
+        finally:
+            loading.definitions_only = False
+
+
+def _import_from(folder: Path) -> None:
+    """Make `folder` importable in place of the last recipe's, whose files may have equal names."""
+    if loading.folder is not None:
+        for name in _modules_in(loading.folder):
+            del sys.modules[name]
+        if str(loading.folder) in sys.path:
+            sys.path.remove(str(loading.folder))
+    loading.folder = None
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # Last, so that a file called `datasets.py` shadows nothing.
+        loading.folder = folder
+    importlib.invalidate_caches()
+
+
+def _modules_in(folder: Path) -> dict[str, Path]:
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.startswith(str(folder)) and name != MODULE:
+            stem = folder.joinpath(*name.split("."))
+            if Path(file) in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"):
+                found[name] = Path(file)
+    return found
+
+
+def _describe(error: BaseException, file: Path) -> str:
+    """One line that names the deepest place in the user's own files."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename or file}, line {error.lineno}: {error.msg}"
+    own = {str(file), *map(str, _modules_in(file.parent).values())}
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename in own or Path(frame.filename).parent == file.parent
+    ]
+    place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else str(file)
+    if isinstance(error, Refused):
+        return f"{place}: {error}"
+    return f"{place}: {type(error).__name__}: {error}{_hint(error)}"
+
+
+def _hint(error: BaseException) -> str:
+    words = str(error).split("'")
+    if isinstance(error, ImportError) and words[0] == "cannot import name " and error.name:
+        names = getattr(sys.modules.get(error.name), "__all__", ())
+        return f". {did_you_mean(words[1], names)}" if names else ""
+    if isinstance(error, TypeError) and "unexpected keyword argument" in words[0]:
+        import treadle
+
+        owner = getattr(treadle, words[0].partition(".")[0], None)
+        if fields := getattr(owner, "__dataclass_fields__", None):
+            return f". {did_you_mean(words[1], (f for f in fields if not f.startswith('_')))}"
+    return ""

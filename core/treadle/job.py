@@ -1,0 +1,165 @@
+"""A run as its launcher sees it: the steps between a config and the ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from treadle.config import identity
+from treadle.config.resolved import Config
+from treadle.config.settings import Stage
+from treadle.console import log
+from treadle.contracts.component import Finding
+from treadle.contracts.dataset import Workspace
+from treadle.errors import Refused
+from treadle.hardware import Hardware
+from treadle.plan import Plan
+from treadle.preflight import checks
+from treadle.runs import errors, lease, manifest
+from treadle.runs.files import write_json, write_text
+from treadle.runs.folder import RunFolder
+
+
+class Job:
+    """A launcher calls `prepare`, then inside `hold` it calls `record` and starts `command`s.
+
+    A launcher that only submits calls `record` alone; the stages then do the rest themselves.
+    """
+
+    def __init__(
+        self, config: Config, *, hardware: Hardware | None = None, dry_run: bool = False
+    ) -> None:
+        self.config = config
+        self.plan = Plan.of(config, assumed_hardware=hardware)
+        self.folder = RunFolder(config.dir)
+        self.dry_run = dry_run
+        """Whether to stop short of starting or submitting anything."""
+        self.fingerprints: dict[str, str] = {}
+        self._reported: set[Finding] = set()
+        self._lease: lease.Lease | None = None
+
+    def check(self, slots: Sequence[str] | None = None) -> None:
+        """Print new warnings, and refuse on errors. `slots` limits it to those components."""
+        if slots is None:
+            self._check_folder()
+        findings = checks.run(self.plan, slots)
+        for finding in findings:
+            if finding.level != "error" and finding not in self._reported:
+                (log.warning if finding.level == "warning" else log.info)(str(finding))
+        self._reported.update(findings)
+        if found := [str(finding) for finding in findings if finding.level == "error"]:
+            raise Refused("\n".join(found))
+
+    def prepare_data(self, shard: tuple[int, int] | None = None) -> None:
+        """Fit the tokenizer and encode the data, or share I of N of it, into the cache."""
+        from treadle.data import prepare_data
+
+        workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        workspace = Workspace(cache=self.config.cache, workers=workers or 1, shard=shard)
+        codec, prepared = prepare_data(self.plan.data, self.plan.tokenizer, workspace)
+        self.plan = self.plan.replace(codec=codec, prepared=prepared)
+        for note in prepared.notes:
+            log.info(note)
+
+    def prepare(self) -> None:
+        """Get the data and the starting weights ready, and check again. This fills the cache only."""
+        self.prepare_data()
+        assert self.plan.codec is not None and self.plan.prepared is not None
+        self.fingerprints = {
+            "tokenizer": self.plan.codec.fingerprint(),
+            "data": self.plan.prepared.fingerprint,
+        }
+        if weights := self.plan.model.prepare(self.plan.codec):
+            self.fingerprints["weights"] = weights
+        self.check()
+
+    def remaining_stages(self) -> list[Stage]:
+        """Those of `run.stages` after `prepare` that aren't done yet."""
+        done = self.folder.status().get("stages", [])
+        order: tuple[Stage, ...] = ("train", "eval", "export")
+        return [stage for stage in order if stage in self.config.run.stages and stage not in done]
+
+    def refuse_if_running(self) -> None:
+        lease.refuse_if_live(lease.Lease.newest(self.folder.path))
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        """Be the run folder's only writer, creating it if need be."""
+        with lease.hold(self.folder.path) as self._lease:
+            try:
+                yield
+            finally:
+                self._lease = None
+
+    def record(self) -> None:
+        """Write the config, the recipe's files and, once prepared, the data's and the tokenizer."""
+        self._check_folder()
+        if self._lease:
+            self._lease.check()
+        self.folder.logs.mkdir(parents=True, exist_ok=True)
+        manifest.record(self.folder, self.plan, self.fingerprints)
+        self._copy_recipe()
+        write_text(self.folder.path / "config.yaml", self.config.to_yaml())
+        if self.plan.codec is not None and self.plan.prepared is not None:
+            if not self.folder.tokenizer.exists():
+                unfinished = self.folder.path / ".tokenizer"
+                shutil.rmtree(unfinished, ignore_errors=True)
+                unfinished.mkdir()
+                self.plan.codec.save(unfinished)
+                unfinished.rename(self.folder.tokenizer)
+            write_json(self.folder.path / "data.json", dataclasses.asdict(self.plan.prepared))
+        errors.clear(self.folder)
+
+    def command(self, stage: Stage) -> list[str]:
+        """Runs a stage from the run folder. See `treadle.stage` for what each process expects."""
+        return [sys.executable, "-P", "-m", "treadle.stage", stage, str(self.folder.path)]
+
+    def environment(self) -> dict[str, str]:
+        """What to add to the environment of `command`."""
+        held = {lease.ENVIRONMENT: str(self._lease.number)} if self._lease else {}
+        return {**self.plan.launcher.env, **held}
+
+    def rank_errors(self) -> list[errors.RankError]:
+        """Why ranks failed, earliest first, as `rank`, `status` and `text`."""
+        return errors.rank_errors(self.folder)
+
+    def mark_failed(self, message: str) -> None:
+        if not (self._lease and self._lease.is_replaced()):
+            self.folder.update_status(state="failed", message=message)
+
+    def _check_folder(self) -> None:
+        path = self.folder.path
+        if not self.folder.exists():
+            if path.is_file() or any(
+                not entry.name.startswith(".") and entry.name != "logs" for entry in path.glob("*")
+            ):
+                raise Refused(f"run.dir: {path} exists and is not a run folder. Choose another.")
+            return
+        stored = self.folder.manifest()
+        if lines := identity.differences(stored.get("identity", {}), self.config.identity):
+            raise Refused(
+                f"run.dir: {path} holds a different run:\n  " + "\n  ".join(lines) + "\n"
+                "Choose another run.dir. To go on from that run with new settings, use run.parent."
+            )
+        known = stored.get("fingerprints", {})
+        if changed := [key for key, new in self.fingerprints.items() if known.get(key, new) != new]:
+            raise Refused(
+                f"The {' and the '.join(changed)} changed since the run in {path} began. "
+                "Restore what it used, or start a new run with another run.name or run.dir."
+            )
+
+    def _copy_recipe(self) -> None:
+        origin, copy = self.config.sources_in, self.folder.path / "recipe"
+        if origin is None or origin == copy:
+            return
+        for name in self.config.source.files:
+            text, target = Path(origin, name).read_bytes(), copy / name
+            if target.exists() and target.read_bytes() != text:
+                log.warning(f"{name} has changed since this run last started.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(text)

@@ -1,0 +1,110 @@
+"""Takes all ranks through a save together, while training goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from treadle.checkpoints import state
+from treadle.checkpoints.writing import Files, Writer, staged_size
+from treadle.errors import Failed
+from treadle.loop.weights import shards_of
+from treadle.nn import Shard
+from treadle.runs import rows
+
+if TYPE_CHECKING:
+    from treadle.loop.trainer import Trainer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Pending:
+    step: int
+    facts: Mapping[str, Any]
+    files: Future[Files]
+
+
+class Saver:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._pending: _Pending | None = None
+        peers, path = trainer.peers, trainer.folder.checkpoints.path
+        self._writer = Writer(path, peers.rank, trainer.lease, peers.fabric.device)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.files.done()
+
+    def reserve(self) -> None:
+        engine, optimizer = self._trainer.engine, self._trainer.plan.optimizer
+        owned = [shard.local for shard in engine.parameters.values() if shard.owner]
+        state_bytes = optimizer.state_bytes * sum(tensor.numel() for tensor in owned)
+        spare = 1 << 20
+        self._writer.reserve(staged_size(shards_of(engine).values()) + int(state_bytes) + spare)
+
+    def snapshot(self) -> tuple[dict[str, Shard], Any]:
+        """The optimizer's and the callbacks' state, as tensors and JSON."""
+        trainer = self._trainer
+        tensors: dict[str, Shard] = {}
+        callbacks = {name: hooks.state_dict() for name, hooks in trainer.plan.callbacks.items()}
+        parts = {"optimizer": trainer.updater.state_dict(), "callbacks": callbacks}
+        first = trainer.peers.rank == 0
+        return tensors, {key: state.flatten(v, key, tensors, first) for key, v in parts.items()}
+
+    def start(self) -> None:
+        self.finish()
+        trainer, ctx = self._trainer, self._trainer.ctx
+        model, tree = shards_of(trainer.engine), trainer.plan.config.tree
+        facts = {
+            "samples": trainer.position,
+            "tokens": ctx.tokens,
+            "final": ctx.finished,
+            "metrics": dict(ctx.metrics),
+            "layout": str(trainer.plan.layout),
+            "optimizer": trainer.plan.config.identity["optimizer"],
+            "seed": tree["run"]["seed"],
+            "fingerprints": trainer.fingerprints,
+            "shapes": {name: list(shard.shape) for name, shard in model.items()},
+        }
+        with trainer.watchdog.excused():
+            self._pending = _Pending(
+                ctx.step, facts, self._writer.start(ctx.step, model, *self.snapshot())
+            )
+
+    def finish(self) -> None:
+        """Wait for the save in progress, if there is one, and make it a checkpoint."""
+        if (pending := self._pending) is None:
+            return
+        self._pending, trainer = None, self._trainer
+        written = self._on_all(pending.step, pending.files.result)
+
+        def commit() -> None:
+            if trainer.peers.rank == 0:
+                for file in (trainer.folder.metrics_file, trainer.folder.texts_file):
+                    rows.sync(file)
+                files = {name: entry for part in written for name, entry in part.items()}
+                self._writer.commit(pending.step, pending.facts, files)
+
+        self._on_all(pending.step, commit)
+        with trainer.watchdog.excused():
+            trainer.call("on_checkpoint")
+
+    def _on_all(self, step: int, work: Callable[[], T]) -> list[T]:
+        """Each rank's result. If any rank can't write, all fail."""
+        trainer, result, problem = self._trainer, None, None
+        try:
+            with trainer.watchdog.excused():
+                result = work()
+        except OSError as error:
+            problem = f"{error} (rank {trainer.peers.rank})"
+        outcomes: list[tuple[Any, str | None]] = trainer.peers.gather((result, problem))
+        if problems := [problem for _, problem in outcomes if problem]:
+            self._writer.discard(step)
+            raise Failed(
+                f"Saving step {step} failed: {problems[0]}. Earlier checkpoints are whole; "
+                "the same command resumes from the newest."
+            )
+        return [result for result, _ in outcomes]

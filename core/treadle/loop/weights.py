@@ -1,0 +1,82 @@
+"""Builds the engine and fills its weights, one whole tensor at a time."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from lightning.fabric import Fabric
+from torch import Tensor
+
+from treadle.contracts.model import Weights
+from treadle.contracts.strategy import Engine
+from treadle.errors import Refused
+from treadle.nn import Network, Root, Shard
+from treadle.plan import Plan
+
+_BYTES_IN_FLIGHT = 6 << 30
+
+
+def build_engine(plan: Plan, fabric: Fabric) -> tuple[Engine, Root]:
+    root = Root(plan.build_network(), plan.objective, plan.vocab_size)
+    return plan.strategy.build(root, plan, fabric), root
+
+
+def shards_of(engine: Engine) -> dict[str, Shard]:
+    return {**engine.parameters, **engine.buffers}
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+def fill(engine: Engine, network: Network, seed: int, given: Weights | None) -> None:
+    """Set every tensor from `given`, or else from the seed and its name, alike on any layout."""
+    shards = shards_of(engine)
+    for name, whole in _wholes(shards, network, seed, given):
+        shards[name].local.copy_(shards[name].cut(whole))
+    engine.weights_changed()
+
+
+def initial_tensor(network: Network, name: str, like: Tensor, seed: int) -> Tensor:
+    floating = like.is_floating_point()
+    tensor = torch.full(like.shape, torch.nan) if floating else torch.zeros_like(like, device="cpu")
+    with torch.no_grad():
+        network.initialize(name, tensor, torch.Generator().manual_seed(derive_seed(seed, name)))
+    if floating and tensor.numel() and tensor.max().isnan():
+        raise Refused(
+            f"model: {type(network).__name__}.initialize leaves '{name}' unset. Networks are built "
+            "on the meta device, so it must fill every parameter and buffer."
+        )
+    return tensor
+
+
+def _wholes(
+    shards: Mapping[str, Shard], network: Network, seed: int, given: Weights | None
+) -> Iterator[tuple[str, Tensor]]:
+    """Drawing random numbers is slow and single-threaded, so a few tensors are drawn at once."""
+    declared = network.named_tensors()
+    pending: deque[tuple[str, Future[Tensor]]] = deque()
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as threads:
+        for name, shard in shards.items():
+            if (whole := given(name) if given else None) is not None:
+                if tuple(whole.shape) != shard.shape:
+                    shapes = f"{tuple(whole.shape)} in the weights, but {shard.shape} in the model"
+                    raise Refused(f"model: '{name}' is {shapes}.")
+                yield name, whole
+                continue
+            pending.append(
+                (name, threads.submit(initial_tensor, network, name, declared[name], seed))
+            )
+            while pending and (
+                len(pending) > 2 * torch.get_num_threads()
+                or sum(declared[waiting].nbytes for waiting, _ in pending) > _BYTES_IN_FLIGHT
+            ):
+                ready, future = pending.popleft()
+                yield ready, future.result()
+        while pending:
+            ready, future = pending.popleft()
+            yield ready, future.result()

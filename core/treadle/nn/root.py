@@ -1,0 +1,67 @@
+"""The network and its loss as one module, so that a strategy which shards it has the head whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from treadle.contracts.objective import Objective
+from treadle.nn.batch import Batch
+from treadle.nn.loss import Head, VocabularySplit
+from treadle.nn.network import Network
+
+
+class Root(nn.Module):
+    """What a strategy is given. The attributes below are for it to set."""
+
+    def __init__(self, network: Network, objective: Objective, vocab_size: int) -> None:
+        super().__init__()
+        self.network, self.objective, self.vocab_size = network, objective, vocab_size
+        self.split: VocabularySplit | None = None
+        """Set if the head is divided. All ranks of its group must then get the same `hidden`."""
+        self.gather: Callable[[Tensor], Tensor] = lambda hidden: hidden
+        """Applied to the network's hidden states."""
+        self.sequence_parts = 1
+        """The number of ranks that each report auxiliary values for a part of one sequence."""
+        self.kernels = False
+        """Whether Triton kernels may be used."""
+        self.head_gradient: Tensor | None = None
+        """Set to have the head's weight gradient added here, and not passed through autograd."""
+
+    def forward(
+        self, batch: Batch, read: Callable[[Head, Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's share of the step's loss, to call `backward` on, and of the batch's totals.
+
+        The totals are `loss`, summed over targets, and each auxiliary value, summed over
+        sequences. With `read`, the first result is instead `read(head, hidden)`.
+        """
+        output = self.network(batch)
+        hidden = self.gather(output.hidden)
+        copies = self.split.group.size() if self.split else 1
+        scale = batch.target_scale / copies
+        # An objective with a loss of its own may rescale it, so its gradient isn't known yet.
+        known = type(self.objective).loss is Objective.loss and self.head_gradient is not None
+        layer = self.network.head_layer
+        head = Head(
+            weight=layer.weight,
+            bias=layer.bias,
+            vocab_size=self.vocab_size,
+            transform=self.network.before_head,
+            split=self.split,
+            kernels=self.kernels,
+            sink=(self.head_gradient, scale) if known and self.head_gradient is not None else None,
+        )
+        if read is not None:
+            return read(head, hidden), {}
+        loss = self.objective.loss(head, hidden, batch)
+        totals, share = {"loss": loss.detach() / copies}, loss * scale
+        for name, values in {**output.losses, **output.metrics}.items():
+            if values.shape != batch.real.shape:
+                raise ValueError(f"'{name}' must have one value a sequence, not {values.shape}")
+            total = (values.float() * batch.real).sum() / self.sequence_parts
+            totals[name] = total.detach()
+            if name in output.losses:
+                share = share + total * batch.sequence_scale
+        return share, totals

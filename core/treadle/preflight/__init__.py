@@ -1,0 +1,1 @@
+"""Finds mistakes, and estimates costs, before any rank starts."""

@@ -1,0 +1,106 @@
+"""Estimates a rank's peak memory from the network's shapes. docs/performance.md has its errors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from treadle.nn.loss import chunk_rows
+
+if TYPE_CHECKING:
+    from treadle.plan import Plan
+
+USABLE = 0.9
+"""The share of a GPU to plan for. The rest is for CUDA, NCCL and the allocator's gaps."""
+# Larger micro-batches are no faster.
+_ENOUGH_TOKENS = {"cuda": 131_072, "cpu": 4096}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    workspace: int
+    """The larger of what the loss and what a block's backward pass need for a moment."""
+    available: int
+    """What a rank can count on."""
+    checkpoint: int
+    """The size of a whole checkpoint, over all ranks."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.workspace
+
+    @property
+    def fits(self) -> bool:
+        return self.total <= self.available
+
+
+def estimate(plan: Plan, micro_batch: int) -> Memory:
+    network, layout, hardware = plan.network, plan.layout, plan.hardware
+    blocks = [network.get_submodule(name) for name in network.structure.blocks]
+    sizes = [sum(p.numel() for p in block.parameters()) / layout.tp for block in blocks]
+    count = plan.parameter_count / (layout.tp * layout.stages)
+    working = 4 if plan.precision == "fp32" else 2
+    master = 2 if plan.optimizer.weight_precision == "bf16" else 4
+    rows, width = network.head_layer.weight.shape
+    rows /= layout.tp
+
+    owned = 0 if layout.offload and hardware.kind == "cuda" else count / (layout.shards * layout.cp)
+    weights, gradients = owned * master, owned * master
+    tokens = micro_batch * plan.train.seq_len / layout.cp
+    loss = min(tokens, chunk_rows(int(rows), hardware.kind)) * rows * working
+    loss *= 1 if plan.compile and hardware.kind == "cuda" else 1 + 12 / working
+    if layout.gathers:
+        # Outside the blocks weights stay gathered; two blocks are at a time.
+        outside, block = count - sum(sizes) / layout.stages, max(sizes, default=0)
+        weights += (count if layout.keeps_gathered else outside + 2 * block) * working
+        gradients += rows * width * working + block * (working + 4)
+        loss += rows * width * 4
+    elif working != master:
+        weights += count * working
+
+    saved = [_saved_per_token(block, plan) * working * tokens / layout.tp for block in blocks]
+    share = {"none": 1.0, "selective": 0.6, "full": 0.0}[plan.train.recompute]
+    stream = tokens * width * working / layout.tp
+    kept = sum(max(size * share, stream) for size in saved) / layout.stages + 3 * stream
+    backward = max(saved, default=0) * (0.5 + (1 - share))
+    ranks_sharing = plan.shape[1] if hardware.kind == "cpu" else 1
+    return Memory(
+        weights=int(weights),
+        gradients=int(gradients),
+        optimizer=int(owned * plan.optimizer.state_bytes),
+        activations=int(kept),
+        workspace=int(max(loss + stream * layout.tp, backward)),
+        available=int(hardware.memory * USABLE / ranks_sharing),
+        checkpoint=int(plan.parameter_count * (master + plan.optimizer.state_bytes)),
+    )
+
+
+def _saved_per_token(block: nn.Module, plan: Plan) -> float:
+    """A compiled block keeps about the inputs and outputs of its matmuls; an eager one, more."""
+    linears = [module for module in block.modules() if isinstance(module, nn.Linear)]
+    if linears:
+        elements = float(sum(layer.in_features + layer.out_features for layer in linears))
+    else:
+        elements = sum(sum(p.shape[-2:]) for p in block.parameters() if p.ndim >= 2)
+    if plan.precision == "fp8":
+        elements -= sum(layer.in_features for layer in linears) / 2
+    return elements if plan.compile else elements * 1.4
+
+
+def best_micro_batch(plan: Plan) -> int:
+    """The largest useful micro-batch that should fit, preferring one that needs no padding."""
+    enough = max(1, _ENOUGH_TOKENS[plan.hardware.kind] * plan.layout.cp // plan.train.seq_len)
+    batch = plan.rank_batch
+    sizes = sorted({math.ceil(batch / parts) for parts in range(1, batch + 1)}, reverse=True)
+    # Padding costs time in proportion, and a small micro-batch costs much less than that.
+    tight = [s for s in sizes if s <= enough and math.ceil(batch / s) * s <= 1.05 * batch]
+    return next((size for size in tight if estimate(plan, size).fits), 1)

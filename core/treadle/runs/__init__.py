@@ -1,0 +1,1 @@
+"""Run folders: what is in one, and who may write to it."""

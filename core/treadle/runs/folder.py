@@ -1,0 +1,101 @@
+"""The layout of a run folder. Reading one executes nothing."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from treadle.checkpoints.catalog import Checkpoints
+from treadle.contracts.dataset import Prepared, StoreInfo
+from treadle.errors import Refused
+from treadle.runs import rows
+from treadle.runs.files import write_json
+from treadle.runs.lease import Lease
+
+if TYPE_CHECKING:
+    from treadle.config.resolved import Config
+
+FORMAT = 1
+
+State = Literal["created", "running", "stopped", "failed", "done"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def config(self) -> Config:
+        from treadle.config.resolved import Config
+
+        return Config.read(self.path)
+
+    def exists(self) -> bool:
+        return (self.path / "manifest.json").exists()
+
+    def manifest(self) -> dict[str, Any]:
+        manifest = self._read("manifest.json")
+        if manifest.get("format", FORMAT) > FORMAT:
+            raise Refused(f"{self.path} was written by a newer Treadle. Upgrade to open it.")
+        return manifest
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return rows.read(self.metrics_file)
+
+    def texts(self) -> list[dict[str, Any]]:
+        """What callbacks gave to `log_text`: rows of `step`, `name` and `text`."""
+        return rows.read(self.texts_file)
+
+    def status(self) -> dict[str, Any]:
+        """`state`, and once training has begun, `step`, `steps`, a `message` and `stages` done."""
+        return {"state": "created"} | self._read("status.json")
+
+    def state(self) -> State:
+        """As last recorded, except that a running run whose process is gone has failed."""
+        state: State = self.status()["state"]
+        return "failed" if state == "running" and not Lease.newest(self.path).is_live() else state
+
+    def update_status(self, **changes: Any) -> None:
+        write_json(self.path / "status.json", self.status() | changes)
+
+    def prepared(self) -> Prepared | None:
+        """The data that the ranks open, once it is prepared."""
+        if not (stored := self._read("data.json")):
+            return None
+        stores = tuple(StoreInfo(**store) for store in stored["stores"])
+        return Prepared(**stored | {"stores": stores, "notes": tuple(stored["notes"])})
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def texts_file(self) -> Path:
+        return self.path / "texts.jsonl"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except ValueError as error:
+            raise Refused(f"{self.path / name} is damaged: {error}") from None
+        if not isinstance(value, dict):
+            raise Refused(f"{self.path / name} is damaged: it holds no JSON object.")
+        return value

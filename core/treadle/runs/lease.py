@@ -1,0 +1,172 @@
+"""One writer for each run folder, on shared file systems too.
+
+Each holder creates the next numbered file in `.lease/` and rewrites it every second. A holder has
+been replaced once a higher number exists, which it checks before each write. File locks aren't
+used: many cluster file systems lack them, and a frozen process would keep its own for ever.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from treadle.console import log
+from treadle.errors import Failed, Refused
+
+ENVIRONMENT = "TREADLE_LEASE"
+"""Passes a lease's number from the process that holds it to the ranks."""
+BEAT_SECONDS = 1.0
+
+
+class Replaced(Failed):
+    """Another process has taken the run over, so this one must write nothing more."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    folder: Path
+    number: int
+
+    @property
+    def file(self) -> Path:
+        return self.folder / ".lease" / f"{self.number:06d}"
+
+    @classmethod
+    def newest(cls, folder: Path) -> Lease:
+        """The last lease that was taken, or number 0."""
+        names = [file.name for file in (folder / ".lease").glob("*")]
+        return cls(folder, max((int(name) for name in names if name.isdigit()), default=0))
+
+    def is_replaced(self) -> bool:
+        return Lease(self.folder, self.number + 1).file.exists()
+
+    def check(self) -> None:
+        if self.is_replaced():
+            raise Replaced(f"Another process has taken over {self.folder}; this one is leaving.")
+
+    def holder(self) -> dict[str, Any] | None:
+        """The holder's `host` and `pid`, unless it has let go or is known to be dead."""
+        try:
+            record: dict[str, Any] = json.loads(self.file.read_text())
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            return {"host": "a machine", "pid": "unknown"}  # Caught between creation and writing.
+        if record.get("released") or (record.get("machine") == _machine() and not _process(record)):
+            return None
+        return record
+
+    def is_live(self) -> bool:
+        """A quick guess, for listings: it trusts that the machines' clocks roughly agree."""
+        return self.holder() is not None and time.time() - self.file.stat().st_mtime < _patience()
+
+
+@contextlib.contextmanager
+def hold(folder: Path) -> Iterator[Lease]:
+    """Become the folder's writer, or refuse if it has a live one."""
+    last = Lease.newest(folder)
+    refuse_if_live(last)
+    lease = Lease(folder, last.number + 1)
+    lease.file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        descriptor = os.open(lease.file, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644)
+    except FileExistsError:
+        raise _in_use(lease) from None
+    record = {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "machine": _machine(),
+        "started": psutil.Process().create_time() - psutil.boot_time(),
+    }
+
+    def beat(**more: Any) -> None:
+        # In place and at one length, so that it works on a full disk.
+        with contextlib.suppress(OSError):
+            os.pwrite(descriptor, json.dumps(record | more).ljust(511).encode() + b"\n", 0)
+            os.fsync(descriptor)
+
+    def keep_beating() -> None:
+        while not leaving.wait(BEAT_SECONDS) and not lease.is_replaced():
+            beat(beat=time.time())
+
+    beat()
+    leaving = threading.Event()
+    heart = threading.Thread(target=keep_beating, name="lease", daemon=True)
+    heart.start()
+    try:
+        yield lease
+    finally:
+        leaving.set()
+        heart.join()
+        if not lease.is_replaced():
+            beat(released=True)
+        os.close(descriptor)
+
+
+def refuse_if_live(lease: Lease) -> None:
+    """Return only if the holder is gone, or shows no heartbeat for a while."""
+    if (holder := lease.holder()) is None:
+        return
+    process = _process(holder) if holder.get("machine") == _machine() else None
+    if process and process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP):
+        time.sleep(0.2)  # A process that was just killed takes a moment to go.
+        if _process(holder):
+            raise _in_use(lease)
+    log.info(f"Waiting up to {_patience():.0f} s to see if {_name(holder)} still runs this run.")
+    deadline = time.monotonic() + _patience()
+    while time.monotonic() < deadline:
+        if (now := lease.holder()) is None:
+            return
+        if now != holder:
+            raise _in_use(lease)
+        time.sleep(0.2)
+
+
+def _patience() -> float:
+    return float(os.environ.get("TREADLE_LEASE_SECONDS", 30))
+
+
+def _in_use(lease: Lease) -> Refused:
+    holder = lease.holder()
+    return Refused(
+        f"{lease.folder} is in use by {_name(holder) if holder else 'another process'}. "
+        "Stop it with `treadle cancel`, or give another run.dir."
+    )
+
+
+def _name(holder: dict[str, Any]) -> str:
+    return f"process {holder.get('pid')} on {holder.get('host')}"
+
+
+def local_process(lease: Lease) -> psutil.Process | None:
+    """The holder, if it is alive on this machine."""
+    holder = lease.holder()
+    return _process(holder) if holder and holder.get("machine") == _machine() else None
+
+
+def _process(record: dict[str, Any]) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(record["pid"])
+        same = abs(process.create_time() - psutil.boot_time() - record["started"]) < 2
+        if same and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
+
+
+def _machine() -> str:
+    """Names the set of processes whose ids this one can look up, even inside a container."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return socket.gethostname()

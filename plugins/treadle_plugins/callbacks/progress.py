@@ -1,0 +1,91 @@
+"""Shows how training is going."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from treadle import Callback, Context
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+
+
+@dataclass(kw_only=True)
+class Progress(Callback):
+    """A bar with loss, tokens/s, MFU and time left, or plain lines when stderr isn't a terminal."""
+
+    seconds: Annotated[float, Field(ge=0)] = 5.0
+    """The least time between plain lines."""
+
+    def on_start(self, ctx: Context) -> None:
+        self._bar: Bar | None = None
+        self._shown_at = -float("inf")
+        self._rate = 0.0
+        plan = ctx.plan
+        ctx.say(
+            f"Training {plan.parameter_count:,} parameters for {ctx.steps:,} steps of "
+            f"{plan.step_tokens:,} tokens on {plan.world_size} × {plan.hardware.name}: "
+            f"{plan.layout}, {plan.precision}, micro-batch {plan.micro_batch}"
+            + (", compiled (the first steps take longer)." if plan.compile else ".")
+        )
+        if ctx.is_main and sys.stderr.isatty():
+            self._bar = _new_bar()
+            self._task = self._bar.add_task("", total=ctx.steps, completed=ctx.step)
+            self._bar.start()
+
+    def on_step_end(self, ctx: Context) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=ctx.step)
+
+    def on_log(self, ctx: Context) -> None:
+        metrics, step = ctx.metrics, f"step {ctx.step}/{ctx.steps}"
+        if "train/loss" in metrics:
+            summary = self._summary(ctx)
+            if self._bar:
+                self._bar.update(self._task, description=summary)
+            elif time.monotonic() - self._shown_at >= self.seconds or ctx.step == ctx.steps:
+                self._shown_at = time.monotonic()
+                ctx.say(f"{step}  {summary}")
+        if found := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val/")]:
+            ctx.say("  ".join([step, *found]))
+
+    def on_text(self, ctx: Context, name: str, text: str) -> None:
+        printable = "".join(c if c.isprintable() or c in "\n\t" else "�" for c in text)
+        ctx.say(
+            f"{name} at step {ctx.step}:\n" + "\n".join(f"  | {x}" for x in printable.split("\n"))
+        )
+
+    def on_close(self, ctx: Context) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _summary(self, ctx: Context) -> str:
+        rate = ctx.metrics["perf/tokens_per_s"]
+        self._rate = (
+            max(rate, self._rate) if self._rate < rate / 2 else 0.7 * self._rate + 0.3 * rate
+        )
+        left = round((ctx.steps - ctx.step) * ctx.plan.step_tokens / self._rate)
+        parts = [f"loss {ctx.metrics['train/loss']:.4f}", f"{rate:,.0f} tokens/s"]
+        if "perf/mfu" in ctx.metrics:
+            parts.append(f"MFU {ctx.metrics['perf/mfu']:.1%}")
+        return "  ".join([*parts, f"{datetime.timedelta(seconds=left)} left"])
+
+
+def _new_bar() -> Bar:
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.BarColumn(bar_width=None),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )

@@ -1,0 +1,39 @@
+"""What fills the slots that a recipe leaves out, and what to try when a run won't fit."""
+
+from typing import Any
+
+_NAMES = {
+    "data": "text",
+    "tokenizer": "bpe",
+    "model": "llama",
+    "objective": "causal",
+    "optimizer": "adamw",
+    "schedule": "cosine",
+    "strategy": "auto",
+    "launcher": "local",
+}
+
+
+def default_for(slot: str, tree: dict[str, Any]) -> Any:
+    model = tree.get("model") or {}
+    if slot == "memory remedies":
+        return _memory_remedies(tree)
+    if slot == "callbacks":
+        return {name: f"treadle:{name}" for name in ("checkpoint", "progress", "wandb")}
+    if slot == "tokenizer" and model.get("pretrained"):
+        return {"_plugin_": "treadle:hf", "path": model["pretrained"]}
+    if slot == "objective" and model.get("_plugin_") in ("bert", "treadle:bert"):
+        return "treadle:mlm"
+    return f"treadle:{_NAMES[slot]}"
+
+
+def _memory_remedies(tree: dict[str, Any]) -> list[list[str]]:
+    """Overrides that save memory, cheapest first. Preflight tries them alone and together."""
+    strategy, optimizer = tree["strategy"], tree["optimizer"]
+    shard = [] if strategy.get("_plugin_") == "treadle:fsdp2" else ["strategy=fsdp2"]
+    remedies = [shard, ["train.recompute=selective"], ["train.recompute=full"]]
+    if optimizer.get("_plugin_") == "treadle:adamw":
+        kept = (f"optimizer.{key}={optimizer[key]}" for key in ("lr", "betas", "weight_decay"))
+        remedies.append(["optimizer=lean_adamw", *(line.replace(" ", "") for line in kept)])
+    remedies.append([*shard, "strategy.offload=true"])
+    return [remedy for remedy in remedies if remedy]

@@ -1,0 +1,5 @@
+"""Launchers."""
+
+from treadle_plugins.launchers.local import Local
+
+__all__ = ["Local"]

@@ -1,0 +1,115 @@
+"""The update of `muon`."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle import Update, Updater
+from treadle.nn import Fused, Network, Shard
+
+if TYPE_CHECKING:
+    from treadle_plugins.optimizers.muon import Muon
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+"""Keller Jordan's coefficients, which take every singular value to roughly 1 in five iterations."""
+_ADAMW_RMS = 0.2
+_STACK_ELEMENTS = 1 << 27
+
+
+def hidden_matrices(network: Network) -> dict[str, Fused]:
+    """The blocks' matrices, each with how it divides into parts."""
+    structure, found = network.structure, {}
+    for name, tensor in network.named_parameters():
+        module = name.rpartition(".")[0]
+        in_block = any(name.startswith(f"{block}.") for block in structure.blocks)
+        is_table = isinstance(network.get_submodule(module), torch.nn.Embedding)
+        if in_block and tensor.ndim == 2 and not is_table:
+            found[name] = structure.match(structure.fused, module) or Fused((len(tensor),))
+    return found
+
+
+def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
+    """For a stack of matrices, nearly the orthogonal ones nearest to them."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-20)
+    x = x.bfloat16() if x.is_cuda else x
+    a, b, c = _QUINTIC
+    for _ in range(iterations):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class MuonUpdater(Updater):
+    def __init__(
+        self,
+        settings: Muon,
+        parameters: Mapping[str, Shard],
+        matrices: Mapping[str, Fused],
+        rest: Updater,
+    ) -> None:
+        self.settings, self.rest = settings, rest
+        self.momenta = {
+            n: parameters[n].like(torch.zeros_like(parameters[n].local)) for n in matrices
+        }
+        self.parameters = parameters
+        alike: dict[tuple[tuple[int, ...], Fused], list[str]] = defaultdict(list)
+        for name, fused in matrices.items():
+            alike[parameters[name].shape, fused].append(name)
+        # Matrices of one shape are stacked, so that a step takes few, large matmuls.
+        self.stacks = [
+            (names[first : first + size], fused)
+            for (shape, fused), names in alike.items()
+            for size in [max(1, _STACK_ELEMENTS // math.prod(shape))]
+            for first in range(0, len(names), size)
+        ]
+        self.divided = any(parameters[n].local.shape != parameters[n].shape for n in matrices)
+        if dist.is_initialized() and matrices:
+            answers: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(answers, self.divided)
+            self.divided = any(answers)
+
+    def step(self, update: Update) -> None:
+        beta, go = self.settings.momentum, 1 - update.skip
+        shrink = 1 - go * update.lr * self.settings.weight_decay
+        for names, fused in self.stacks:
+            shards = [self.parameters[name] for name in names]
+            gradients = torch.stack([update.gradients[name] for name in names])
+            gradients = torch.where(update.skip > 0, 0.0, gradients / update.divisor)
+            momenta = [self.momenta[name].local for name in names]
+            torch._foreach_lerp_(momenta, list(gradients), 1 - beta)
+            ahead = gradients.lerp_(torch.stack(momenta), beta)  # Nesterov's look-ahead.
+            moves = self._directions(self._wholes(shards, ahead), fused) * (-update.lr * go)
+            weights = [shard.local for shard in shards]
+            torch._foreach_mul_(weights, shrink)
+            torch._foreach_add_(weights, [s.cut(m) for s, m in zip(shards, moves, strict=True)])
+        self.rest.step(update)
+
+    def _wholes(self, shards: Sequence[Shard], pieces: Tensor) -> Tensor:
+        if not self.divided:
+            return pieces
+        return torch.stack([s.like(p).gather() for s, p in zip(shards, pieces, strict=True)])
+
+    def _directions(self, wholes: Tensor, fused: Fused) -> Tensor:
+        parts = []
+        for part in fused.split(wholes.transpose(0, 1)):
+            scale = _ADAMW_RMS * math.sqrt(max(part.shape[0], part.shape[2]))
+            direction = orthogonalize(part.transpose(0, 1), self.settings.iterations)
+            parts.append(direction.transpose(0, 1).float() * scale)
+        return fused.join(parts).transpose(0, 1).contiguous()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"momenta": self.momenta, "rest": self.rest.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, momentum in self.momenta.items():
+            momentum.local.copy_(state["momenta"][name].local)
+        self.rest.load_state_dict(state["rest"])

@@ -1,0 +1,129 @@
+"""What the built-in engines share: the order of transformations, and running micro-batches."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from treadle import Engine, Plan
+from treadle.nn import Attention, Batch, Head, Root, Shard
+from treadle_plugins.strategies import blocks, context_parallel, tensor_parallel
+from treadle_plugins.strategies.collectives import Route, gather_sequence
+from treadle_plugins.strategies.mesh import Mesh
+from treadle_plugins.strategies.slots import Slot, slots_of
+
+_FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+class MeshEngine(Engine):
+    def __init__(self, root: Root, plan: Plan, fabric: Fabric) -> None:
+        self.root, self.plan, self.fabric, self.device = root, plan, fabric, fabric.device
+        self.mesh = mesh = Mesh(plan.layout, self.device.type)
+        self.data_rank = mesh.data_rank
+        self.master_type = (
+            torch.bfloat16 if plan.optimizer.weight_precision == "bf16" else torch.float32
+        )
+        self.working_type = torch.float32 if plan.precision == "fp32" else torch.bfloat16
+        network = root.network
+        self.blocks = [network.get_submodule(name) for name in network.structure.blocks]
+        compiled = plan.compile and blocks.compiler_works(self.device)
+        root.kernels = compiled and self.device.type == "cuda"
+        root.sequence_parts = mesh.tp.size * mesh.cp.size
+
+        if plan.precision == "fp8":
+            for block in self.blocks:
+                blocks.use_fp8(block, mesh.tp.size, emulate=self.device.type == "cpu")
+        self.slots = slots_of(network)
+        if mesh.tp.size > 1:
+            tensor_parallel.apply(root, self.slots, mesh.tp)
+        if mesh.cp.size > 1:
+            context_parallel.apply(network, mesh.cp)
+        for module in network.modules():
+            if isinstance(module, Attention):
+                module.sparse = root.kernels
+        for block in self.blocks:
+            blocks.wrap(block, plan.train.recompute, compiled)
+        self.buffers = {}
+        for name, slot in self.slots.items():
+            if slot.is_buffer:
+                slot.allocate(self.device)
+                self.buffers[name] = Shard.whole(name, slot.tensor, fabric.global_rank == 0)
+        self.parameters = self.allocate({n: s for n, s in self.slots.items() if not s.is_buffer})
+
+    @abstractmethod
+    def allocate(self, slots: Mapping[str, Slot]) -> dict[str, Shard]:
+        """Give the parameters storage, and return this rank's pieces of the master weights."""
+
+    @abstractmethod
+    def before_pass(self, first: bool, last: bool) -> float:
+        """Get ready for a micro-batch, and return what its loss must be multiplied by."""
+
+    def after_passes(self) -> None:
+        if self.mesh.tp.group is None:
+            return
+        gradients = self.gradients()
+        partial = [g for name, g in gradients.items() if self.slots[name].tp_cut is None]
+        flat = torch.cat([gradient.flatten() for gradient in partial])
+        dist.all_reduce(flat, group=self.mesh.tp.group)
+        for gradient, total in zip(partial, flat.split([g.numel() for g in partial]), strict=True):
+            gradient.copy_(total.view_as(gradient))
+
+    def shard(self, name: str, local: Tensor, first_row: int = 0) -> Shard:
+        slot, mesh = self.slots[name], self.mesh
+        offset = slot.offset
+        offset[:1] = [start + first_row for start in offset[:1]]
+        owner = mesh.replica.rank == 0 and (slot.tp_cut is not None or mesh.tp.rank == 0)
+        return Shard(name=name, local=local, shape=slot.shape, offset=tuple(offset), owner=owner)
+
+    def forward_backward(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        self._set_training(True)
+        sums: dict[str, Tensor] = {}
+        for index, batch in enumerate(batches):
+            factor = self.before_pass(first=index == 0, last=index == len(batches) - 1)
+            with _attention_order():
+                loss, totals = self.root(context_parallel.own_part(batch, self.mesh.cp))
+                self.fabric.backward(loss if factor == 1 else loss * factor)
+            sums = {name: total.double() + sums.get(name, 0) for name, total in totals.items()}
+        self.after_passes()
+        return sums
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        self._set_training(False)
+        with _attention_order():
+            return self.root(context_parallel.own_part(batch, self.mesh.cp))[1]  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def logits(self, tokens: Tensor) -> Tensor:
+        self._set_training(False)
+        cp, length = self.mesh.cp, tokens.shape[1]
+        # Few distinct lengths, as attention kernels are chosen anew for each.
+        unit = self.root.sequence_parts * (64 if tokens.is_cuda else 1)
+        padded = min(length + -length % unit, self.plan.train.seq_len)
+        batch = Batch.of_tokens(functional.pad(tokens, (0, padded - length)))
+
+        def read(head: Head, hidden: Tensor) -> Tensor:
+            whole = gather_sequence(hidden, Route(cp)) if cp.size > 1 else hidden
+            return head.logits(whole[:, length - 1])
+
+        with torch.compiler.set_stance("force_eager"):
+            return self.root(context_parallel.own_part(batch, cp), read)[0]  # type: ignore[no-any-return]
+
+    def _set_training(self, training: bool) -> None:
+        if self.root.training != training:
+            self.root.train(training)
+
+
+def _attention_order() -> AbstractContextManager[object]:
+    return sdpa_kernel(_FASTEST_FIRST, set_priority=True)  # type: ignore[no-any-return]

@@ -1,0 +1,149 @@
+"""The strategies' settings, and what each layout needs of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, TypeAlias
+
+from pydantic import Field
+
+from treadle import Engine, Finding, Layout, Plan, Refused, Strategy, import_extra
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+    from treadle.nn import Root
+
+Degree: TypeAlias = Annotated[int, Field(ge=1)]
+
+
+class _OnMesh(Strategy):
+    def build(self, root: Root, plan: Plan, fabric: Fabric) -> Engine:
+        from treadle_plugins.strategies.replicated import ReplicatedEngine
+        from treadle_plugins.strategies.sharded import ShardedEngine
+
+        return (ShardedEngine if plan.layout.gathers else ReplicatedEngine)(root, plan, fabric)
+
+    def check(self, plan: Plan) -> Iterator[Finding]:
+        layout = self.layout(plan)
+        if plan.precision == "fp8" and plan.hardware.capability >= (8, 9):
+            import_extra("torchao", "fp8", "train.precision: fp8")
+        if problem := next(_misfits(plan, layout.tp, layout.cp), None):
+            yield Finding("error", *problem, self._nearest(plan, layout, problem[0]))
+
+    def _nearest(self, plan: Plan, layout: Layout, key: str) -> str:
+        parts, seq_len = layout.tp * layout.cp, plan.train.seq_len
+        if key == "train.seq_len":
+            return f"train.seq_len={max(parts, seq_len - seq_len % parts)}"
+        room = layout.devices // layout.replicas
+        workable = [
+            (tp, cp)
+            for tp in range(1, room + 1)
+            for cp in range(1, room // tp + 1)
+            if room % (tp * cp) == 0 and not any(_misfits(plan, tp, cp))
+        ]
+        tp, cp = min(workable, key=lambda w: abs(w[0] - layout.tp) + abs(w[1] - layout.cp))
+        if not isinstance(self, FSDP2):
+            return f"strategy=fsdp2 strategy.tp={tp}"
+        changes = (("tp", tp, layout.tp), ("cp", cp, layout.cp))
+        return " ".join(f"strategy.{name}={new}" for name, new, old in changes if new != old)
+
+
+def _misfits(plan: Plan, tp: int, cp: int) -> Iterator[tuple[str, str]]:
+    """The key at fault and the reason, for each way in which the model can't be so divided."""
+    structure, model = plan.network.structure, type(plan.model).__name__
+    if tp > 1 and not structure.tp:
+        yield "strategy.tp", f"the model ({model}) declares no plan for tensor parallelism."
+    for key, size in structure.tp_divides.items():
+        if size % tp:
+            yield key, f"tensor parallelism over {tp} ranks doesn't divide {size}."
+    if cp > 1 and structure.kv_heads is None:
+        yield "strategy.cp", f"the model ({model}) doesn't declare support for context parallelism."
+    elif cp > 1 and structure.kv_heads and structure.kv_heads % (tp * cp):
+        yield "strategy.cp", f"tp × cp = {tp * cp} doesn't divide {structure.kv_heads} KV heads."
+    if plan.train.seq_len % (tp * cp):
+        yield "train.seq_len", f"tp × cp = {tp * cp} doesn't divide {plan.train.seq_len}."
+
+
+@dataclass(kw_only=True)
+class Single(_OnMesh):
+    """One device."""
+
+    def layout(self, plan: Plan) -> Layout:
+        if plan.world_size > 1:
+            raise Refused(
+                f"strategy: single uses one device, but the launcher gives {plan.world_size}. "
+                "Try: strategy=auto"
+            )
+        return Layout(name="single")
+
+
+@dataclass(kw_only=True)
+class DDP(_OnMesh):
+    """Every device holds the whole model and optimizer, and gradients are summed once a step."""
+
+    def layout(self, plan: Plan) -> Layout:
+        return Layout(name="ddp", replicas=plan.world_size)
+
+
+@dataclass(kw_only=True)
+class TP(_OnMesh):
+    """Tensor and sequence parallelism over all devices. To combine it with sharding, use `fsdp2`."""
+
+    def layout(self, plan: Plan) -> Layout:
+        return Layout(name="tp", tp=plan.world_size)
+
+
+@dataclass(kw_only=True)
+class FSDP2(_OnMesh):
+    """Shards weights, gradients and optimizer state over the devices that `tp` and `replicas` leave."""
+
+    tp: Degree = 1
+    """Ranks that divide each matrix, and the sequence between them. Keep it within one node."""
+    cp: Degree = 1
+    """Ranks that divide each sequence, and exchange heads for attention."""
+    replicas: Degree = 1
+    """Groups that each hold the whole state (HSDP): often the number of nodes."""
+    offload: bool = False
+    """Keep master weights, gradients and optimizer state in host memory. Much slower."""
+    reshard: bool = True
+    """Free each block's gathered weights after its forward pass. False is faster, and larger."""
+
+    def layout(self, plan: Plan) -> Layout:
+        needed, (nodes, _) = self.tp * self.cp * self.replicas, plan.shape
+        if plan.world_size % needed:
+            devices = next(n for n in range(1, needed + 1) if n * nodes % needed == 0)
+            devices *= max(1, plan.shape[1] // devices)
+            raise Refused(
+                f"strategy: tp × cp × replicas = {needed} doesn't divide the {plan.world_size} "
+                f"device(s). Try: launcher.devices={devices}"
+            )
+        return Layout(
+            name="fsdp2",
+            replicas=self.replicas,
+            shards=plan.world_size // needed,
+            cp=self.cp,
+            tp=self.tp,
+            gathers=True,
+            offload=self.offload,
+            keeps_gathered=not self.reshard,
+        )
+
+
+@dataclass(kw_only=True)
+class Auto(FSDP2):
+    """`single` on one device; `ddp` while the model's state takes under a third of one; else `fsdp2`.
+
+    Changing any setting below chooses `fsdp2`.
+    """
+
+    def layout(self, plan: Plan) -> Layout:
+        if dataclasses.astuple(self) != dataclasses.astuple(FSDP2()):
+            return super().layout(plan)
+        if plan.world_size == 1:
+            return Single().layout(plan)
+        sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
+        state = plan.parameter_count * (10 + plan.optimizer.state_bytes) * sharing
+        return DDP().layout(plan) if state < plan.hardware.memory / 3 else super().layout(plan)

@@ -1,0 +1,119 @@
+"""The engine for `single`, `ddp` and `tp`, where a rank holds its weights all the time.
+
+In bf16 the network has working copies of the master weights, refreshed once a step. Gradients are
+summed over micro-batches, and then over replicas, in one flat buffer for each block.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from treadle.nn import Shard
+from treadle_plugins.strategies import accumulating
+from treadle_plugins.strategies.engine import MeshEngine
+from treadle_plugins.strategies.slots import Slot
+
+_ALIGNMENT = 128
+
+
+class ReplicatedEngine(MeshEngine):
+    def allocate(self, slots: Mapping[str, Slot]) -> dict[str, Shard]:
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        shards = {}
+        for name, slot in slots.items():
+            slot.allocate(self.device, self.working_type)
+            master = working = slot.tensor.detach()
+            if self.master_type != self.working_type:
+                master = torch.empty_like(working, dtype=self.master_type)
+                self._copies.append((working, master))
+            shards[name] = self.shard(name, master)
+
+        # A parameter goes in its block's bucket, or in the last if it is outside or shared.
+        block_of = {module: i for i, block in enumerate(self.blocks) for module in block.modules()}
+        members: list[list[str]] = [[] for _ in range(len(self.blocks) + 1)]
+        for name, slot in slots.items():
+            if slot.tensor.requires_grad:
+                homes = {block_of.get(module, -1) for module, _ in slot.holders}
+                members[homes.pop() if len(homes) == 1 else -1].append(name)
+        self._gradients: dict[str, Tensor] = {}
+        self._buckets = [self._bucket({name: slots[name] for name in names}) for names in members]
+
+        self._sums: dict[int, Any] = {}
+        self._entered: list[int] | None = None
+        for index, block in enumerate(self.blocks if self.mesh.replica.size > 1 else ()):
+            block.register_forward_pre_hook(partial(self._enter_block, index))
+        return shards
+
+    def _bucket(self, slots: Mapping[str, Slot]) -> Tensor:
+        sizes = [-(-slot.tensor.numel() // _ALIGNMENT) * _ALIGNMENT for slot in slots.values()]
+        flat = torch.zeros(sum(sizes), dtype=self.master_type, device=self.device)
+        for (name, slot), room in zip(slots.items(), flat.split(sizes), strict=True):
+            parameter = slot.tensor
+            # `.data` gives each its own version counter, which autograd checks on saved tensors.
+            total = self._gradients[name] = room[: parameter.numel()].view_as(parameter).data
+            if total.dtype == parameter.dtype:
+                parameter.grad = total.data
+            else:
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total.data))
+            for module, attribute in slot.holders:
+                if module is self.root.network.head_layer and attribute == "weight":
+                    self.root.head_gradient = total.data
+                elif attribute == "weight" and self.working_type != torch.float32:
+                    accumulating.adopt(module, total)
+        return flat
+
+    def weights_changed(self) -> None:
+        if self._copies:
+            working, masters = zip(*self._copies, strict=True)
+            torch._foreach_copy_(working, masters)
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        return self._gradients
+
+    def before_pass(self, first: bool, last: bool) -> float:
+        if first:
+            torch._foreach_zero_(self._buckets)
+        self._entered = [] if last else None
+        return 1.0
+
+    def _enter_block(self, index: int, _block: nn.Module, inputs: tuple[Any, ...]) -> None:
+        """In the last pass, sum each block's gradients over replicas while earlier blocks run.
+
+        Backward reaches a block's input only after it has left all blocks that were entered later.
+        """
+        entered = self._entered
+        if entered is None or index in entered:
+            return
+        entered.append(index)
+        if inputs and isinstance(inputs[0], Tensor) and inputs[0].requires_grad:
+            after = len(entered)
+            inputs[0].register_hook(lambda _: self._start_sums(entered[after : after + 1]))
+
+    def _start_sums(self, indices: Any) -> None:
+        for index in indices:
+            if index not in self._sums and len(bucket := self._buckets[index]):
+                wide = bucket.float()  # The bucket itself, unless the optimizer keeps bf16.
+                work = dist.all_reduce(wide, group=self.mesh.replica.group, async_op=True)
+                self._sums[index] = work
+                if wide is not bucket:
+                    work.wait()
+                    bucket.copy_(wide)
+
+    def after_passes(self) -> None:
+        self._entered = None
+        if self.mesh.replica.size > 1:
+            self._start_sums(range(len(self._buckets)))
+            for work in self._sums.values():
+                work.wait()
+            self._sums.clear()
+        super().after_passes()
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        total.add_(parameter.grad)
+        parameter.grad = None

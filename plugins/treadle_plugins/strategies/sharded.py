@@ -1,0 +1,74 @@
+"""The engine for `fsdp2`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from torch import Tensor
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from treadle import Plan
+from treadle.nn import Root, Shard
+from treadle_plugins.strategies.engine import MeshEngine
+from treadle_plugins.strategies.slots import Slot
+
+
+class ShardedEngine(MeshEngine):
+    def __init__(self, root: Root, plan: Plan, fabric: Fabric) -> None:
+        if not dist.is_initialized():  # A single rank has joined no group.
+            backend = "cpu:gloo,cuda:nccl" if fabric.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        super().__init__(root, plan, fabric)
+
+    def allocate(self, slots: Mapping[str, Slot]) -> dict[str, Shard]:
+        layout, mesh, on_gpu = self.plan.layout, self.mesh.for_fsdp(), self.device.type == "cuda"
+        precision = MixedPrecisionPolicy(
+            self.working_type, torch.float32, cast_forward_inputs=False
+        )
+        offload = CPUOffloadPolicy(pin_memory=on_gpu) if layout.offload else OffloadPolicy()
+        # One block at a time is whole, and unset, so no rank ever holds the model.
+        self._modules: list[Any] = [*self.blocks, self.root]
+        for module in self._modules:
+            inside = set(module.modules())
+            for slot in slots.values():
+                if slot.tensor.is_meta and any(holder in inside for holder, _ in slot.holders):
+                    slot.allocate(self.device, self.master_type)
+            fully_shard(
+                module,
+                mesh=mesh,
+                mp_policy=precision,
+                offload_policy=offload,
+                reshard_after_forward=module is not self.root and not layout.keeps_gathered,
+            )
+        self._sharded: dict[str, Any] = {name: slot.tensor for name, slot in slots.items()}
+        return {
+            name: self.shard(name, p._local_tensor.detach(), self.mesh.state.span(len(p))[0])
+            for name, p in self._sharded.items()
+        }
+
+    def weights_changed(self) -> None:
+        for module in self._modules:
+            module.reshard()  # After a pass without gradients, some weights are still gathered.
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        return {
+            name: torch.zeros_like(self.parameters[name].local)
+            if p.grad is None
+            else p.grad._local_tensor
+            for name, p in self._sharded.items()
+            if p.requires_grad
+        }
+
+    def before_pass(self, first: bool, last: bool) -> float:
+        if first:
+            for parameter in self._sharded.values():
+                parameter.grad = None
+        self._modules[-1].set_requires_all_reduce(last)
+        return self.mesh.state.size * self.mesh.replica.size  # FSDP2 averages; a sum is wanted.
