@@ -6,6 +6,7 @@ from typing import Self
 
 _QUIET_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 10.0
+_SETTLING_SECONDS = 2.0  # Until then, starting up dominates any estimate.
 _BAR_WIDTH = 24
 
 
@@ -46,7 +47,7 @@ class Progress:
 
     def _line(self, seconds: float) -> str:
         amount = f"{self._done / 1e6:,.0f} MB at {self._done / 1e6 / seconds:,.1f} MB/s"
-        if not self._total:
+        if not self._total or seconds < _SETTLING_SECONDS:
             return f"{self._work}: {amount}"
         share = min(self._done / self._total, 1.0)
         minutes, rest = divmod(round(seconds * (1 - share) / share), 60)

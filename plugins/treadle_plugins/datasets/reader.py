@@ -58,7 +58,8 @@ class Reader:
                 f"{extent.file.path}: can't be read to its end ({error}). If it is damaged or cut "
                 "short, fetch it again or leave it out with data.exclude."
             ) from None
-        extent.file.confirm_unchanged()
+        finally:  # A file that is being written may well look broken.
+            extent.file.confirm_unchanged()
 
     def _read(self, extent: Extent) -> Iterator[Document]:
         file = extent.file
