@@ -1,6 +1,7 @@
 """Validates a tree against its components' signatures, and constructs them."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -95,10 +96,10 @@ def default_entry(target: Callable[..., Any], name: str, key: str) -> Node:
 def _check_class(target: Callable[..., Any], label: str) -> None:
     if not (isinstance(target, type) and issubclass(target, Component)):
         return
-    if target.api_version != API_VERSION:
+    if target.api_version > API_VERSION:
         raise Refused(
             f"{label} is written for version {target.api_version} of the plugin API, and this "
-            f"Treadle has version {API_VERSION}. Upgrade whichever is older."
+            f"Treadle has version {API_VERSION}. Upgrade Treadle."
         )
     if issubclass(target, Callback):
         hooks = [name for name in vars(Callback) if name.startswith("on_")]
@@ -107,3 +108,9 @@ def _check_class(target: Callable[..., Any], label: str) -> None:
                 raise Refused(
                     f"{label} has '{name}', which is no hook. {did_you_mean(name, hooks)}"
                 )
+        for hook in hooks:
+            names = list(inspect.signature(getattr(Callback, hook)).parameters)
+            try:
+                inspect.signature(getattr(target, hook)).bind(*names)
+            except TypeError:
+                raise Refused(f"{label}: '{hook}' must take ({', '.join(names)}).") from None

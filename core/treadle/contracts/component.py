@@ -53,8 +53,8 @@ class Component:
     be a component, or a list or dict of them.
     """
 
-    api_version: ClassVar[int] = API_VERSION
-    """The version of the plugin API that this component was written for."""
+    api_version: ClassVar[int] = 1
+    """The version of the plugin API that this component was written for. Unstated, it is 1."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:
         """Report mistakes before any rank starts. This takes seconds at most, and needs no GPU.

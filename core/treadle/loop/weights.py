@@ -42,11 +42,20 @@ def fill(engine: Engine, network: Network, seed: int, given: Weights | None) -> 
 
 
 def initial_tensor(network: Network, name: str, like: Tensor, seed: int) -> Tensor:
-    floating = like.is_floating_point()
-    tensor = torch.full(like.shape, torch.nan) if floating else torch.zeros_like(like, device="cpu")
-    with torch.no_grad():
-        network.initialize(name, tensor, torch.Generator().manual_seed(derive_seed(seed, name)))
-    if floating and tensor.numel() and tensor.max().isnan():
+    def over(background: float) -> Tensor:
+        dtype = torch.float32 if like.is_floating_point() else like.dtype
+        tensor = torch.full(like.shape, background, dtype=dtype)
+        with torch.no_grad():
+            network.initialize(name, tensor, torch.Generator().manual_seed(derive_seed(seed, name)))
+        return tensor
+
+    if like.is_floating_point():
+        tensor = over(torch.nan)
+        unset = tensor.numel() and tensor.max().isnan()
+    else:
+        tensor = over(0)
+        unset = not torch.equal(tensor, over(1))
+    if unset:
         raise Refused(
             f"model: {type(network).__name__}.initialize leaves '{name}' unset. Networks are built "
             "on the meta device, so it must fill every parameter and buffer."

@@ -1,6 +1,7 @@
 """The engine for `fsdp2`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class ShardedEngine(MeshEngine):
                 offload_policy=offload,
                 reshard_after_forward=module is not self.root and not layout.keeps_gathered,
             )
+        _reduce_unused_parameters(self._modules)
         self._sharded: dict[str, Any] = {name: slot.tensor for name, slot in slots.items()}
         return {
             name: self.shard(name, p._local_tensor.detach(), self.mesh.state.span(len(p))[0])
@@ -72,3 +74,21 @@ class ShardedEngine(MeshEngine):
                 parameter.grad = None
         self._modules[-1].set_requires_all_reduce(last)
         return self.mesh.state.size * self.mesh.replica.size  # FSDP2 averages; a sum is wanted.
+
+
+def _reduce_unused_parameters(modules: list[Any]) -> None:
+    """Ranks must reduce the same parameters, even an expert that only some of them used."""
+    if hasattr(modules[-1], "set_reduce_scatter_unused_params"):
+        modules[-1].set_reduce_scatter_unused_params(True)
+        return
+    for module in modules:  # torch 2.11 has no such switch.
+        if group := module._get_fsdp_state()._fsdp_param_group:
+            group.post_backward = partial(_after_zeros, group, group.post_backward)
+
+
+def _after_zeros(group: Any, post_backward: Any, *arguments: Any) -> None:
+    for parameter in group.fsdp_params if group.is_unsharded else ():
+        whole = parameter.unsharded_param
+        if whole.requires_grad and whole.grad is None:
+            whole.grad = torch.zeros_like(whole)
+    post_backward(*arguments)

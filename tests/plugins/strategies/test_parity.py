@@ -12,7 +12,13 @@ MODELS = {
     "gpt": ["model=gpt", "model.layers=2", "model.width=32", "model.heads=4"],
     "llama-untied": ["model.tied=false"],
     "llama-masked": ["objective.mask_documents=true"],
-    "llama-3-heads": ["model.width=48", "model.heads=6", "model.kv_heads=3", "train.seq_len=18"],
+    "llama-3-heads": [
+        "model.width=48",
+        "model.ffn=96",
+        "model.heads=6",
+        "model.kv_heads=3",
+        "train.seq_len=18",
+    ],
     "llama-muon": ["optimizer=muon"],
 }
 LAYOUTS = {

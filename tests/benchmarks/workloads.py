@@ -1,0 +1,111 @@
+"""The shapes that speed.py times, and the recipe that trains them.
+
+The environment variable WORKLOAD chooses the shape.
+"""
+
+import collections
+import fcntl
+import json
+import os
+import re
+from dataclasses import dataclass
+
+from shapes import SHAPES
+
+from treadle import Callback, Recipe, Train, conf
+from treadle_plugins.datasets import Text
+from treadle_plugins.models import GPT, Llama
+from treadle_plugins.optimizers import AdamW
+from treadle_plugins.schedules import Constant
+from treadle_plugins.strategies import FSDP2, Single
+from treadle_plugins.tokenizers import HF
+
+shape = SHAPES[os.environ.get("WORKLOAD", "gpt3-126m")]
+
+
+@dataclass(kw_only=True)
+class Widened(HF):
+    """Claims more ids than it uses, so that any tokenizer can stand in for Llama 3's."""
+
+    size: int = 0
+
+    def build(self, documents):
+        return self.widen(super().build(documents))
+
+    def load(self, folder):
+        return self.widen(super().load(folder))
+
+    def widen(self, codec):
+        codec.size = max(codec.size, self.size)
+        return codec
+
+
+class TakingTurns:
+    """Lets many runs start together, and then has each wait until it has the card to itself."""
+
+    def build(self, root, plan, fabric):
+        if lock := os.environ.get("GPU_LOCK"):
+            fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT), fcntl.LOCK_EX)
+        return super().build(root, plan, fabric)
+
+
+class SingleInTurn(TakingTurns, Single):
+    pass
+
+
+class FSDP2InTurn(TakingTurns, FSDP2):
+    pass
+
+
+KINDS = {
+    "attention": r"sdpa|flash|fmha|cudnn|flex|^triton_tem",
+    "matmul": r"nvjet|gemm|cutlass|cublas",
+    "loss": r"^_kernel|_loss_kernel",
+    "optimizer": r"multi_tensor|FusedAdam|_adamw",
+    "compiled elementwise": r"^triton_",
+}
+
+
+@dataclass(kw_only=True)
+class KernelTimes(Callback):
+    """Profiles the last step, and writes the GPU's milliseconds by kernel and by kind."""
+
+    def on_log(self, ctx):
+        import torch
+
+        if ctx.step == ctx.steps - 1:
+            torch.cuda.synchronize()
+            self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            self.profile.start()
+        elif ctx.step == ctx.steps:
+            torch.cuda.synchronize()
+            self.profile.stop()
+            kinds, kernels = collections.Counter(), []
+            for event in self.profile.key_averages():
+                if ms := event.self_device_time_total / 1000:
+                    kind = next((k for k, p in KINDS.items() if re.search(p, event.key)), "other")
+                    kinds[kind] += ms
+                    kernels.append((round(ms, 2), event.count, event.key[:150]))
+            times = {"kinds": kinds, "kernels": sorted(kernels, reverse=True)}
+            (ctx.folder.path / "kernels.json").write_text(json.dumps(times))
+
+
+sizes = {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "ffn": shape.ffn}
+recipe = Recipe(
+    data=conf(Text)(),
+    tokenizer=conf(Widened)(path="openai-community/gpt2", size=shape.vocab),
+    model=conf(GPT)(**sizes)
+    if shape.family == "gpt"
+    else conf(Llama)(**sizes, kv_heads=shape.kv_heads, tied=shape.tied),
+    optimizer=conf(AdamW)(lr=1e-4),
+    schedule=conf(Constant)(warmup=0),
+    strategy=conf(FSDP2InTurn if os.environ.get("WORKLOAD_FSDP") else SingleInTurn)(),
+    callbacks={"checkpoint": None, "kernels": conf(KernelTimes)()},
+    train=Train(
+        steps=8,
+        seq_len=shape.seq_len,
+        global_batch=shape.step_tokens // shape.seq_len,
+        log_every=1,
+        eval_tokens=0,
+    ),
+)

@@ -1,0 +1,75 @@
+"""The fused loss against torch's own cross-entropy."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from treadle.nn import Head, loss
+
+
+def case(device, dtype, vocab, rows, tokens=700, width=32):
+    generator = torch.Generator().manual_seed(vocab)
+    shapes = ((2, tokens, width), (rows, width), (rows,))
+    leaves = [
+        torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes
+    ]
+    targets = torch.randint(vocab, (2, tokens), generator=generator).to(device)
+    weights = (torch.rand(2, tokens, generator=generator) - 0.3).clamp(min=0).to(device)
+    return leaves, targets, weights
+
+
+def reference(leaves, targets, weights, vocab, scale):
+    hidden, weight, bias = exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    logits = functional.linear(hidden, weight, bias)[..., :vocab]
+    total = (
+        functional.cross_entropy(logits.transpose(1, 2), targets, reduction="none") * weights
+    ).sum()
+    return total, torch.autograd.grad(total * scale, exact)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize(
+    ("device", "dtype", "vocab", "rows", "tolerance"),
+    [
+        ("cpu", torch.float32, 100, 128, 1e-5),
+        ("cpu", torch.float32, 8192, 8192, 1e-5),  # In several chunks.
+        ("cpu", torch.bfloat16, 1000, 1024, 4e-2),
+        pytest.param("cuda", torch.float32, 50_257, 50_304, 1e-5, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, 261, 384, 4e-2, marks=pytest.mark.gpu),
+    ],
+)
+def test_value_and_gradients(device, dtype, vocab, rows, tolerance, direct):
+    leaves, targets, weights = case(device, dtype, vocab, rows)
+    hidden, weight, bias = leaves
+    expected, gradients = reference(leaves, targets, weights, vocab, 0.37)
+    total = torch.ones_like(weight, dtype=torch.float32)
+    sink = (total, 0.37) if direct else None
+    head = Head(weight=weight, bias=bias, vocab_size=vocab, kernels=device == "cuda", sink=sink)
+    value = head.cross_entropy(hidden, targets, weights)
+    (value * 0.37).backward()
+    assert value.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    got = [hidden.grad, total - 1 if direct else weight.grad, bias.grad]
+    for mine, theirs in zip(got, gradients, strict=True):
+        assert (mine - theirs).norm() <= tolerance * theirs.norm()
+    assert not got[1][vocab:].any()
+
+
+def test_logits_leave_out_the_padding():
+    (hidden, weight, _), _, _ = case("cpu", torch.float32, 100, 128)
+    logits = Head(weight=weight, vocab_size=100).logits(hidden)
+    torch.testing.assert_close(logits, hidden @ weight[:100].T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("valid", [0, 20_000, 20_096])
+def test_kernels_for_a_divided_vocabulary_match_their_twins(valid):
+    from treadle.nn import loss_kernel
+
+    logits = torch.randn(64, 20_096, device="cuda") * 5
+    targets = torch.randint(-20_000, 40_000, (64,), device="cuda")
+    expected = loss.row_statistics(logits, valid, targets)
+    torch.testing.assert_close(loss_kernel.statistics(logits, valid, targets), expected)
+    factors, log_total, twin = torch.rand(64, device="cuda"), logits.logsumexp(1), logits.clone()
+    loss.row_gradient(twin, valid, targets, factors, log_total)
+    loss_kernel.gradient(logits, valid, targets, factors, log_total)
+    torch.testing.assert_close(logits, twin)
