@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.contracts.component import Component
@@ -42,6 +43,9 @@ class Callback(Component):
 
     def on_close(self, ctx: Context) -> None:
         """The process is leaving, for any reason (see `ctx.error`). Use no collectives."""
+
+    def on_export(self, folder: RunFolder, plan: Plan, path: Path) -> None:
+        """The `export` stage has written `path`. This runs in that stage's one process."""
 
     def state_dict(self) -> dict[str, Any]:
         """Nested dicts and lists of JSON values, tensors and `Shard`s. Rank 0's values are kept."""

@@ -1,8 +1,11 @@
 """Callbacks."""
 
 from treadle_plugins.callbacks.checkpoint import Checkpoint
+from treadle_plugins.callbacks.early_stop import EarlyStop
+from treadle_plugins.callbacks.profiler import Profiler
 from treadle_plugins.callbacks.progress import Progress
 from treadle_plugins.callbacks.samples import Samples
+from treadle_plugins.callbacks.tensorboard import TensorBoard
 from treadle_plugins.callbacks.wandb import WandB
 
-__all__ = ["Checkpoint", "Progress", "Samples", "WandB"]
+__all__ = ["Checkpoint", "EarlyStop", "Profiler", "Progress", "Samples", "TensorBoard", "WandB"]
