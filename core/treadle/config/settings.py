@@ -57,6 +57,8 @@ class Run:
 
     name: Operational[str | None] = None
     """The default is the recipe's name."""
+    group: Operational[str | None] = None
+    """A label for runs that belong together, which trackers show. A sweep gives its trials one."""
     dir: Operational[LocalPath | None] = None
     """The run folder. The default is `<root>/<name>-<hash of the settings>`."""
     root: Operational[LocalPath | None] = None

@@ -44,7 +44,8 @@ class Batch:
         first, counted = examples[0], np.arange(len(examples[0].tokens))
         is_real = (torch.arange(len(examples)) < (len(examples) if real is None else real)).float()
         positions = [counted if e.positions is None else e.positions for e in examples]
-        segments = None if first.segments is None else [e.segments for e in examples]
+        masked = any(e.segments is not None for e in examples)
+        segments = [0 * counted if e.segments is None else e.segments for e in examples]
         return cls(
             tokens=stack([e.tokens for e in examples], np.int64),
             positions=stack(positions, np.int64),
@@ -53,7 +54,7 @@ class Batch:
                 [e.weights * w for e, w in zip(examples, is_real.tolist(), strict=True)], np.float32
             ),
             real=is_real,
-            segments=None if segments is None else stack(segments, np.int32),
+            segments=stack(segments, np.int32) if masked else None,
             extras={name: stack([e.extras[name] for e in examples]) for name in first.extras},
         )
 
