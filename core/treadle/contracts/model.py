@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 from treadle.contracts.component import Component
 from treadle.errors import Refused
@@ -33,14 +33,30 @@ class Model(Component, ABC):
         The embedding and the head have `treadle.nn.padded(vocab_size)` rows.
         """
 
+    @property
+    def starts_pretrained(self) -> bool:
+        """Whether `starting_weights` will give any, for checks such as the learning rate's."""
+        return False
+
+    def source_revision(self) -> str | None:
+        """The exact version that a name for the starting weights now stands for, for lock files."""
+        return None
+
     def prepare(self, codec: Codec) -> str | None:
         """Download any starting weights, before ranks start, and return their fingerprint."""
         return None
+
+    def save(self, folder: Path) -> None:
+        """After `prepare`, keep in the run whatever `build` and `export` read from elsewhere."""
+
+    def load(self, folder: Path) -> Self:
+        """This model, reading what `save` wrote instead of the originals. `folder` may be absent."""
+        return self
 
     def starting_weights(self, network: Network, codec: Codec) -> Weights | None:
         """Pretrained weights. What they lack is filled by `Network.initialize`."""
         return None
 
     def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
-        """Write the model into an empty folder for other programs. `network` is on meta."""
+        """Write the model and `codec` into an empty folder for other programs. `network` is on meta."""
         raise Refused(f"model: {type(self).__name__} does not implement export().")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from treadle import Model, Refused
-from treadle_plugins.models.llama import Size
+from treadle_plugins.models.huggingface.pretrained import Size
 
 if TYPE_CHECKING:
     from treadle.nn import Network

@@ -1,0 +1,155 @@
+"""A model with a network of our own, whose weights are translated from and to transformers'."""
+
+from __future__ import annotations
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from treadle import Codec, Operational, Refused, Weights
+from treadle_plugins.models.huggingface.config_reader import ConfigReader
+from treadle_plugins.models.huggingface.names import Names, matches
+from treadle_plugins.models.huggingface.pretrained import Pretrainable
+from treadle_plugins.models.huggingface.source import CONFIG, GENERATION, KEY, write_json
+from treadle_plugins.models.huggingface.tensors import StoredTensors, write_file, write_weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from treadle.nn import Network
+
+_CARRIED = "carried.safetensors"
+_PORTS = {
+    "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama",
+    "gpt2": "gpt", "bert": "bert",
+}  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class Ported(Pretrainable):
+    ignore_config: Operational[tuple[str, ...]] = ()
+    """Keys of the pretrained config.json that are unknown here, and that you know to be harmless."""
+
+    _names: ClassVar[Names]
+
+    @abstractmethod
+    def _config(self, network: Network) -> dict[str, Any]:
+        """The settings of config.json that describe `network`."""
+
+    def _reader(self, plugin: str) -> ConfigReader:
+        assert self._source is not None
+        kind = self._source.config.get("model_type")
+        if (port := _PORTS.get(str(kind), "hf")) != plugin:
+            raise Refused(
+                f"{KEY}: {self.pretrained} has the model_type {kind!r}, which `{plugin}` doesn't "
+                f"cover. Try: model={port} {KEY}={self.pretrained}"
+            )
+        return ConfigReader(self._source.config, f"the {CONFIG} of {self.pretrained}")
+
+    def prepare(self, codec: Codec) -> str | None:
+        if self._source is None:
+            return None
+        import torch
+
+        with torch.device("meta"):
+            network = self.build(codec.size, 1)
+        network.tie()
+        stored = self._open(network)
+        self._rows(codec)
+        for alias, name in network.structure.ties.items():
+            (head,), (embedding,) = (self._names.link(network, n).theirs for n in (alias, name))
+            if head in stored.shapes and not torch.equal(stored.read(head), stored.read(embedding)):
+                raise Refused(
+                    f"{KEY}: the {CONFIG} of {self.pretrained} ties {head} to {embedding}, but "
+                    "they differ. Set tie_word_embeddings to false there."
+                )
+        if self._names.optional and not any(
+            matches(n, self._names.optional) for n in stored.shapes
+        ):
+            logging.getLogger("treadle").warning(
+                f"{KEY}: {self.pretrained} has no language-model head, so that starts at random."
+            )
+        return self._source.fingerprint()
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if carried := self._carried():
+            write_file(folder / _CARRIED, carried)
+
+    def starting_weights(self, network: Network, codec: Codec) -> Weights | None:
+        if self._source is None:
+            return None
+        stored, rows, links = self._open(network), self._rows(codec), self._names.links(network)
+
+        def read(name: str) -> Tensor | None:
+            link = links[name]
+            if link.theirs[0] not in stored.shapes:
+                return None
+            tensor = link.join([stored.read(part) for part in link.theirs])
+            return rows.apply(tensor, len(network.get_parameter(name))) if link.by_token else tensor
+
+        return read
+
+    def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
+        types = []
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            for name, link in self._names.links(network).items():
+                tensor = weights(name)
+                assert tensor is not None, name
+                types.append(tensor.dtype)
+                yield from link.split(tensor[: codec.size] if link.by_token else tensor).items()
+            yield from ((name, tensor.to(types[0])) for name, tensor in self._carried().items())
+
+        write_weights(folder, tensors())
+        dtype = str(types[0]).removeprefix("torch.")
+        stale = ("_name_or_path", "transformers_version", "transformers.js_config", "auto_map")
+        stored = self._source.config if self._source else {}
+        config = {key: value for key, value in stored.items() if key not in stale}
+        config |= self._config(network) | self._token_ids(stored, codec)
+        config |= {"vocab_size": codec.size, "dtype": dtype, "torch_dtype": dtype}
+        write_json(folder / CONFIG, config)
+        if network.structure.causal:
+            write_json(folder / GENERATION, self._generation_config(codec))
+        codec.save(folder)
+
+    def _carried(self) -> dict[str, Tensor]:
+        if self._source is None or not self._names.carried:
+            return {}
+        saved = self._source.saved
+        files = list(saved.glob(_CARRIED)) if saved else self._source.weight_files
+        stored = StoredTensors(files, self._names.current)
+        return {n: stored.read(n) for n in stored.shapes if matches(n, self._names.carried)}
+
+    def _open(self, network: Network) -> StoredTensors:
+        """The stored tensors, once they are known to be just those that `network` needs."""
+        assert self._source is not None
+        names, where = self._names, f"{KEY}: the weights of {self.pretrained}"
+        stored = StoredTensors(self._source.weight_files, names.current)
+        wanted: dict[str, tuple[int, ...]] = {}
+        for name, link in names.links(network).items():
+            ours = network.get_parameter(name).detach()
+            if link.by_token:
+                ours = ours.new_empty(self._stored_rows(), *ours.shape[1:])
+            wanted |= {part: tuple(tensor.shape) for part, tensor in link.split(ours).items()}
+        if not any(matches(name, names.optional) for name in stored.shapes):
+            wanted = {n: shape for n, shape in wanted.items() if not matches(n, names.optional)}
+        for name, shape in wanted.items():
+            if name not in stored.shapes:
+                raise Refused(f"{where} lack {name}, which its {CONFIG} calls for.")
+            if stored.types[name] not in ("F64", "F32", "F16", "BF16"):
+                raise Refused(f"{where} are quantised: {name} is {stored.types[name]}.")
+            if stored.shapes[name] != shape:
+                found = stored.shapes[name]
+                raise Refused(f"{where} have {name} as {found}, but its {CONFIG} implies {shape}.")
+        aliases = [names.link(network, alias).theirs[0] for alias in network.structure.ties]
+        spare = (*aliases, *names.derived, *names.carried)
+        if unused := [n for n in stored.shapes if n not in wanted and not matches(n, spare)]:
+            raise Refused(
+                f"{where} include {unused[0]} ({len(unused)} such in all), for which the model "
+                f"that its {CONFIG} describes has no place. Try model=hf."
+            )
+        return stored

@@ -1,0 +1,144 @@
+"""What the built-in models share: starting from a Hugging Face model, with any tokenizer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeAlias
+
+from pydantic import Field
+
+from treadle import Codec, Finding, Model, Operational, PathOrName, Plan, Refused
+from treadle_plugins.models.huggingface.source import KEY, RECORD, Source
+from treadle_plugins.models.huggingface.vocabulary import RowMap
+
+Size: TypeAlias = Annotated[int, Field(ge=1)]
+Rate: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(kw_only=True)
+class Pretrainable(Model):
+    pretrained: PathOrName | None = None
+    """A name on the Hugging Face hub, or a folder, to take the architecture and weights from."""
+    revision: str | None = None
+    """Its branch, tag or commit on the hub."""
+    min_shared_tokens: Operational[Annotated[float, Field(ge=0, le=1)]] = 0.5
+    """The run's tokenizer and the pretrained model's must have this share of the smaller one's
+    tokens in common. Less is taken for a mistake."""
+
+    @cached_property
+    def _source(self) -> Source | None:
+        return Source(self.pretrained, self.revision) if self.pretrained else None
+
+    @cached_property
+    def _row_maps(self) -> dict[str, RowMap]:
+        return {}
+
+    @property
+    def starts_pretrained(self) -> bool:
+        return bool(self.pretrained)
+
+    def source_revision(self) -> str | None:
+        return self._source.commit if self._source else None
+
+    def save(self, folder: Path) -> None:
+        if self._source:
+            self._source.save(folder)
+
+    def load(self, folder: Path) -> Self:
+        if not (self.pretrained and (folder / RECORD).is_file()):
+            return self
+        loaded = dataclasses.replace(self)
+        loaded._source = Source(self.pretrained, self.revision, folder)
+        return loaded
+
+    def check(self, plan: Plan) -> Iterator[Finding]:
+        plan.network  # noqa: B018  (building it refuses what can't be built)
+        if self._source is None:
+            return
+        if self._source.lacks_weights():
+            yield Finding("note", KEY, "there are no weights: this can be checked, not trained.")
+            return
+        codec = plan.codec or (None if plan.tokenizer.fits else plan.tokenizer.build(()))
+        if codec is not None and not (rows := self._rows(codec)).is_identity:
+            yield Finding("note", "tokenizer", f"it differs from the pretrained model's: {rows}.")
+
+    def _stored_rows(self) -> int:
+        """How many rows the pretrained embedding has."""
+        assert self._source is not None
+        if type(rows := self._source.config.get("vocab_size")) is not int:
+            raise Refused(f"{KEY}: the config.json of {self.pretrained} needs a vocab_size.")
+        return rows
+
+    def _rows(self, codec: Codec) -> RowMap:
+        if (key := codec.fingerprint()) not in self._row_maps:
+            self._row_maps[key] = self._match_rows(codec)
+        return self._row_maps[key]
+
+    def _match_rows(self, codec: Codec) -> RowMap:
+        assert self._source is not None
+        own, rows = self._source.codec, self._stored_rows()
+        if own is None:
+            padding = max(128, rows // 100) if rows % 64 == 0 else 1
+            if 0 <= rows - codec.size < padding:
+                return RowMap.by_id(codec.size)
+            raise Refused(
+                f"tokenizer: it has {codec.size:,} tokens, but the weights in {self.pretrained} "
+                f"have {rows:,} rows. Use their own tokenizer, or put its tokenizer.json beside "
+                "them, so that rows can be matched by token."
+            )
+        if own.size > rows:
+            raise Refused(
+                f"{KEY}: the tokenizer in {self.pretrained} has {own.size:,} tokens, but the "
+                f"weights have only {rows:,} rows. Keep the tokenizer that they were trained with "
+                "there, and give the new one as tokenizer.path."
+            )
+        matched = RowMap.by_token(own, codec)
+        if matched.shared < self.min_shared_tokens:
+            raise Refused(
+                f"tokenizer: it doesn't fit the weights of {self.pretrained}: the two have only "
+                f"{matched.shared:.0%} of their tokens in common. Use tokenizer=hf "
+                f"tokenizer.path={self.pretrained}, or if this is meant, model.min_shared_tokens=0"
+            )
+        return matched
+
+    def _refuse_contradictions(self, **stored: object) -> None:
+        for name, value in stored.items():
+            if (given := getattr(self, name)) is not None and given != value:
+                raise Refused(
+                    f"model.{name}: {given} contradicts the weights of {self.pretrained}, which "
+                    f"have {value}. Try: model.{name}=null"
+                )
+
+    def _token_ids(self, settings: dict[str, Any], codec: Codec) -> dict[str, Any]:
+        """The settings such as `eos_token_id`, for `codec`: those in `settings`, or its own."""
+        special = codec.special
+        own = {"bos": special.start, "eos": special.end, "pad": special.pad}
+        found: dict[str, Any] = {f"{role}_token_id": index for role, index in own.items()}
+        named = self._source.named_tokens if self._source else {}
+        ids = {token: index for index, token in enumerate(codec.vocabulary() or ())}
+
+        def renumbered(index: Any) -> int | None:
+            if not isinstance(index, int):
+                return None
+            return (
+                ids.get(named.get(index, "\0")) if named else index if index < codec.size else None
+            )
+
+        for key, value in settings.items():
+            if key.endswith("_token_id"):
+                new = [renumbered(i) for i in (value if isinstance(value, list) else [value])]
+                if kept := [index for index in new if index is not None]:
+                    found[key] = kept if isinstance(value, list) else kept[0]
+                elif value is None or key not in found:
+                    found[key] = None
+        return found
+
+    def _generation_config(self, codec: Codec) -> dict[str, Any]:
+        if self._source is None:
+            return self._token_ids({}, codec)
+        config, settings = self._source.config, self._source.generation
+        return settings | self._token_ids(config | settings, codec)
