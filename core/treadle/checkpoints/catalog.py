@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import re
+import secrets
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from treadle.errors import Refused
-from treadle.runs.files import write_text
+from treadle.runs.files import sync_folder, write_text
 
 if TYPE_CHECKING:
     from treadle.contracts.model import Weights
@@ -51,17 +52,21 @@ class SavedCheckpoint:
     @functools.cached_property
     def manifest(self) -> dict[str, Any]:
         try:
-            text = (self.path / MANIFEST).read_text(encoding="utf-8")
+            text = (self.path / MANIFEST).read_bytes().decode()
             manifest: dict[str, Any] = json.loads(text)
             sound = _spelled({k: v for k, v in manifest.items() if k != "checksum"}) == text
-        except FileNotFoundError:
-            raise Damaged(f"{self.path} is damaged: {MANIFEST} is missing.") from None
+        except OSError as error:
+            raise self._unreadable(MANIFEST, error) from None
         except (ValueError, AttributeError):
             sound = False
         if not sound:
             raise Damaged(f"{self.path} is damaged: {MANIFEST} has changed.")
         if manifest["format"] > FORMAT:
             raise Refused(f"{self.path} was written by a newer Treadle. Upgrade to open it.")
+        if manifest["step"] != self.step:
+            raise Damaged(f"{self.path} is damaged: it holds step {manifest['step']}.")
+        if stray := next((name for name in manifest["files"] if Path(name).name != name), None):
+            raise Damaged(f"{self.path} is damaged: {MANIFEST} names {stray}, which lies outside.")
         return manifest
 
     @property
@@ -85,8 +90,8 @@ class SavedCheckpoint:
                 with (self.path / name).open("rb") as file:
                     while block := file.read(1 << 24):
                         digest.update(block)
-            except FileNotFoundError:
-                raise Damaged(f"{self.path} is damaged: {name} is missing.") from None
+            except OSError as error:
+                raise self._unreadable(name, error) from None
             if digest.hexdigest() != written["xxh3_128"]:
                 raise Damaged(f"{self.path} is damaged: {name} has changed.")
 
@@ -103,14 +108,25 @@ class SavedCheckpoint:
         kept = {name: entry for name, entry in files.items() if name.startswith("model-")}
         if kept != files:
             write_manifest(self.path, self.manifest | {"files": kept})
-            for name in files.keys() - kept.keys():
-                (self.path / name).unlink(missing_ok=True)
+            sync_folder(self.path)
             self.manifest["files"] = kept
+        for file in self.path.glob("state*"):  # Also those that a crash left here last time.
+            file.unlink(missing_ok=True)
 
-    def delete(self) -> None:
+    def delete(self, *, later: bool = False) -> None:
+        """With `later`, in `on_checkpoint`, the space is freed in the background."""
         # Renamed first, so that a crash can't leave what looks like a damaged checkpoint.
-        doomed = self.path.rename(self.path.with_name(f".deleted-{self.path.name}"))
-        shutil.rmtree(doomed, ignore_errors=True)
+        name = f".deleted-{self.path.name}-{secrets.token_hex(4)}"
+        doomed = self.path.rename(self.path.with_name(name))
+        if not later:
+            shutil.rmtree(doomed, ignore_errors=True)
+
+    def _unreadable(self, name: str, error: OSError) -> Refused:
+        if isinstance(error, PermissionError):  # No reason to set a sound checkpoint aside.
+            return Refused(f"{self.path / name} can't be read: {error.strerror}.")
+        missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+        problem = "is missing" if missing else f"can't be read ({error.strerror})"
+        return Damaged(f"{self.path} is damaged: {name} {problem}.")
 
 
 @dataclass(frozen=True)
@@ -127,6 +143,11 @@ class Checkpoints:
         """Those that have `metric`, best first."""
         measured = [c for c in self.list() if math.isfinite(c.metrics.get(metric, math.nan))]
         return sorted(measured, key=lambda c: c.metrics[metric], reverse=mode == "max")
+
+    def sweep(self, pattern: str = ".deleted-*") -> None:
+        """Remove leftovers."""
+        for leftover in self.path.glob(pattern):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def select(self, which: str, metric: str = "val/loss", mode: str = "min") -> SavedCheckpoint:
         """The checkpoint that `last`, `best` or a step names."""
@@ -148,13 +169,15 @@ class Checkpoints:
 
 
 def parent_checkpoint(parent: str) -> SavedCheckpoint:
-    """The checkpoint that `run.parent` names."""
+    """The checkpoint that `run.parent` names: `RUN`, `RUN:STEP`, `RUN:best` or its own folder."""
     folder, colon, which = parent.rpartition(":")
     if not colon or Path(parent).is_dir():
         folder, which = parent, "last"
     try:
         if not Path(folder).is_dir():
             raise Refused(f"there is no folder {folder}.")
+        if (own := re.fullmatch(r"step-(\d+)", Path(folder).name)) and which == "last":
+            return SavedCheckpoint(Path(folder), int(own[1]))
         return Checkpoints(Path(folder) / "checkpoints").select(which)
     except Refused as error:
         raise Refused(f"run.parent: {error}") from None

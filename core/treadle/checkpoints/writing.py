@@ -1,5 +1,6 @@
 """Saves a checkpoint in the background: copy to the host, write, and commit with one rename."""
 
+import errno
 import json
 import os
 import shutil
@@ -13,17 +14,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from treadle.checkpoints.catalog import FORMAT, folder_name, write_manifest
+from treadle.checkpoints.catalog import FORMAT, Checkpoints, folder_name, write_manifest
+from treadle.checkpoints.state import TYPE_NAMES
 from treadle.nn import Shard
 from treadle.runs.files import sync_folder
 from treadle.runs.lease import Lease
 
-_TYPE_NAMES = {
-    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
-    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
-    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
-    torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
-}  # fmt: skip
 _ALIGNMENT = 64
 _BLOCK = 1 << 26
 
@@ -56,8 +52,9 @@ class Writer:
         for kind, shards in (("model", model), ("state", state)):
             for key, shard in shards.items():
                 if shard.owner:
-                    room = staging[used : used + shard.local.nbytes].view(shard.local.dtype)
-                    copy = room.view(shard.local.shape).copy_(shard.local, non_blocking=True)
+                    source = shard.local.detach()
+                    room = staging[used : used + source.nbytes].view(source.dtype)
+                    copy = room.view(source.shape).copy_(source, non_blocking=True)
                     copies[kind][key] = shard.like(copy)
                     used += staged_size([shard])
         if self._device.type == "cuda":
@@ -68,10 +65,21 @@ class Writer:
         """On one rank, when all have written."""
         self._lease.check()
         unfinished, final = self._unfinished(step), self._folder / folder_name(step)
+        if absent := files.keys() - {file.name for file in unfinished.iterdir()}:
+            reason = f"rank 0 can't see {min(absent)}, so the nodes don't share the run folder"
+            raise OSError(errno.ENOENT, reason)
         write_manifest(unfinished, {"format": FORMAT, "step": step, **facts, "files": files})
         sync_folder(unfinished)
         unfinished.rename(final)
         sync_folder(self._folder)
+        sync_folder(self._folder.parent)
+
+    def sweep(self) -> None:
+        """Free the space of deleted checkpoints in the background, before the next is written."""
+        self._thread.submit(Checkpoints(self._folder).sweep)
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
     def discard(self, step: int) -> None:
         shutil.rmtree(self._unfinished(step), ignore_errors=True)
@@ -127,7 +135,7 @@ def _safetensors(shards: Mapping[str, Shard]) -> Iterable[bytes | memoryview]:
     for key, shard in ordered:
         size, dtype = list(shard.local.shape), shard.local.dtype
         start, end = end, end + shard.local.nbytes
-        header[key] = {"dtype": _TYPE_NAMES[dtype], "shape": size, "data_offsets": [start, end]}
+        header[key] = {"dtype": TYPE_NAMES[dtype], "shape": size, "data_offsets": [start, end]}
         name = str(dtype).removeprefix("torch.")
         places[key] = {"shape": shard.shape, "offset": shard.offset, "size": size, "dtype": name}
     text = json.dumps({"__metadata__": {"format": "pt", "places": json.dumps(places)}, **header})

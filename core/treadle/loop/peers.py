@@ -12,6 +12,8 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor
 
+from treadle.rendezvous import open_store
+
 T = TypeVar("T")
 
 NEVER = datetime.timedelta(days=7)
@@ -42,10 +44,9 @@ class Peers:
             return Fabric(accelerator=device_type, devices=1, plugins=plugins)
         if device_type == "cuda":
             torch.cuda.set_device(local_rank)
-        file = os.environ.get("TREADLE_RENDEZVOUS")
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
-            store=dist.FileStore(file, self.size) if file else None,
+            store=open_store(self.rank, self.size, NEVER),
             rank=self.rank,
             world_size=self.size,
             timeout=NEVER,
@@ -60,6 +61,10 @@ class Peers:
         )
         fabric.launch()
         return fabric
+
+    def try_devices(self) -> None:
+        """A faulty link between GPUs shows at the first collective: have it before slow work."""
+        self.sum_on_device(torch.ones(1, device=self.fabric.device)).item()
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)

@@ -1,9 +1,8 @@
-"""Puts a trainer where its run stands: at its newest sound checkpoint, its parent's, or the start."""
+"""Puts a trainer where its run stands: its newest sound checkpoint, its parent's, or the start."""
 
 from __future__ import annotations
 
-import shutil
-import time
+import itertools
 from typing import TYPE_CHECKING
 
 from treadle.checkpoints.catalog import Damaged, SavedCheckpoint, parent_checkpoint
@@ -11,6 +10,7 @@ from treadle.checkpoints.reading import SavedState, TensorFiles
 from treadle.console import log
 from treadle.errors import Refused
 from treadle.loop import weights
+from treadle.loop.saver import callback_kinds
 from treadle.runs import rows
 
 if TYPE_CHECKING:
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 def restore(trainer: Trainer) -> bool:
     """Load everything, and say whether the run resumed from a checkpoint of its own."""
     plan, ctx = trainer.plan, trainer.ctx
+    if ctx.is_main:
+        # First, so that a replaced process can't complete a save after the list is made.
+        trainer.lease.check()
+        trainer.folder.checkpoints.sweep(".unfinished-*")
+        trainer.folder.checkpoints.sweep()
     own = _newest_sound(trainer)
     if own is not None:
         ctx.say(f"Resuming from step {own.step}.")
@@ -44,7 +49,8 @@ def restore(trainer: Trainer) -> bool:
 
 
 def _newest_sound(trainer: Trainer) -> SavedCheckpoint | None:
-    found = trainer.peers.gather(trainer.folder.checkpoints.list())[0]
+    catalog = trainer.folder.checkpoints
+    found = trainer.peers.gather(catalog.list())[0]
     problems = []
     for checkpoint in reversed(found):
         problem = _problem_with(trainer, checkpoint)
@@ -56,7 +62,7 @@ def _newest_sound(trainer: Trainer) -> SavedCheckpoint | None:
     if problems:
         raise Refused(
             "No checkpoint is sound, so the run can't resume:\n  " + "\n  ".join(problems) + "\n"
-            f"Restore one from a backup, or move {trainer.folder.checkpoints.path} away to start over."
+            f"Restore one from a backup, or to start over, move {catalog.path} away."
         )
     return None
 
@@ -74,12 +80,21 @@ def _problem_with(trainer: Trainer, checkpoint: SavedCheckpoint) -> str | None:
 def _load(trainer: Trainer, checkpoint: SavedCheckpoint, as_parent: bool) -> None:
     ctx, facts, shards = trainer.ctx, checkpoint.manifest, weights.shards_of(trainer.engine)
     files = TensorFiles(checkpoint, "model-")
+    # Tables that follow from the settings, as rotary ones do, must follow the child's settings.
+    network = trainer.plan.network
+    derived = trainer.engine.buffers.keys() - network.state_dict().keys() if as_parent else set()
     for name, shard in shards.items():
-        shard.local.copy_(files.like(name, shard))
+        if name in derived:
+            like = network.named_tensors()[name]
+            whole = weights.initial_tensor(network, name, like, trainer.plan.run.seed)
+            shard.local.copy_(shard.cut(whole))
+        else:
+            shard.local.copy_(files.like(name, shard))
     trainer.engine.weights_changed()
     ctx.step, ctx.tokens = checkpoint.step, facts["tokens"]
     if facts["fingerprints"]["data"] == trainer.fingerprints["data"]:
-        trainer.position = facts["samples"]
+        seq_len = trainer.plan.train.seq_len
+        trainer.position = facts["samples"] * facts.get("seq_len", seq_len) // seq_len
     else:
         ctx.say("The data isn't the parent's, so it is read from its beginning.")
     if checkpoint.weights_only or facts["optimizer"] != trainer.plan.config.identity["optimizer"]:
@@ -87,21 +102,25 @@ def _load(trainer: Trainer, checkpoint: SavedCheckpoint, as_parent: bool) -> Non
         return
     saved = SavedState(checkpoint, shards)
     trainer.updater.load_state_dict(saved.load(saved.stored["optimizer"]))
-    for name, callback in trainer.plan.callbacks.items():
-        if not as_parent and (stored := saved.stored["callbacks"].get(name)):
-            callback.load_state_dict(saved.load(stored))
+    for name, kind in () if as_parent else callback_kinds(trainer.plan).items():
+        if not (stored := saved.stored["callbacks"].get(name)):
+            continue
+        if (was := saved.stored["callback_kinds"][name]) == kind:
+            trainer.plan.callbacks[name].load_state_dict(saved.load(stored))
+        else:
+            ctx.say(f"callbacks.{name} was a {was} and is now a {kind}, so it starts afresh.")
 
 
 def _rewind(trainer: Trainer, step: int) -> None:
     """Clear away what lies past `step`. Unusable checkpoints are set aside, not deleted."""
-    trainer.lease.check()
-    folder = trainer.folder
-    for file in (folder.metrics_file, folder.texts_file):
-        rows.rewind(file, step)
+    folder, guard = trainer.folder, trainer.lease.check
     for checkpoint in folder.checkpoints.list():
         if checkpoint.step > step:
-            name = f"unusable-{checkpoint.path.name}-{int(time.time())}"
-            checkpoint.path.rename(checkpoint.path.with_name(name))
-    for pattern in (".unfinished-*", ".deleted-*"):
-        for leftover in folder.checkpoints.path.glob(pattern):
-            shutil.rmtree(leftover, ignore_errors=True)
+            names = (f"unusable-{checkpoint.path.name}-{n}" for n in itertools.count(1))
+            aside = next(p for p in map(checkpoint.path.with_name, names) if not p.exists())
+            guard()
+            checkpoint.path.rename(aside)
+            log.info(f"Moved {checkpoint.path.name} aside, to {aside}.")
+    for file in (folder.metrics_file, folder.texts_file):
+        guard()
+        rows.rewind(file, step, guard)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from treadle.checkpoints import state
 from treadle.checkpoints.writing import Files, Writer, staged_size
-from treadle.errors import Failed
+from treadle.errors import Failed, Refused
 from treadle.loop.weights import shards_of
 from treadle.nn import Shard
 from treadle.runs import rows
 
 if TYPE_CHECKING:
     from treadle.loop.trainer import Trainer
+    from treadle.plan import Plan
 
 T = TypeVar("T")
 
@@ -52,7 +54,16 @@ class Saver:
         callbacks = {name: hooks.state_dict() for name, hooks in trainer.plan.callbacks.items()}
         parts = {"optimizer": trainer.updater.state_dict(), "callbacks": callbacks}
         first = trainer.peers.rank == 0
-        return tensors, {key: state.flatten(v, key, tensors, first) for key, v in parts.items()}
+        skeleton = {key: state.flatten(part, key, tensors, first) for key, part in parts.items()}
+        skeleton["callback_kinds"] = callback_kinds(trainer.plan)
+        weights = shards_of(trainer.engine)
+        for key, shard in tensors.items():
+            if shard.name != key and _box(shard) != _box(weights.get(shard.name)):
+                raise Refused(
+                    f"{key}: this Shard isn't laid out like a weight called '{shard.name}', so it "
+                    "couldn't be loaded. Make it with ctx.engine.parameters[name].like(tensor)."
+                )
+        return tensors, skeleton
 
     def start(self) -> None:
         self.finish()
@@ -64,15 +75,17 @@ class Saver:
             "final": ctx.finished,
             "metrics": dict(ctx.metrics),
             "layout": str(trainer.plan.layout),
+            "seq_len": trainer.plan.train.seq_len,
             "optimizer": trainer.plan.config.identity["optimizer"],
             "seed": tree["run"]["seed"],
             "fingerprints": trainer.fingerprints,
             "shapes": {name: list(shard.shape) for name, shard in model.items()},
         }
         with trainer.watchdog.excused():
-            self._pending = _Pending(
-                ctx.step, facts, self._writer.start(ctx.step, model, *self.snapshot())
-            )
+            tensors, skeleton = self.snapshot()
+            self._check_whole([*model.values(), *tensors.values()])
+            files = self._writer.start(ctx.step, model, tensors, skeleton)
+        self._pending = _Pending(ctx.step, facts, files)
 
     def finish(self) -> None:
         """Wait for the save in progress, if there is one, and make it a checkpoint."""
@@ -91,6 +104,22 @@ class Saver:
         self._on_all(pending.step, commit)
         with trainer.watchdog.excused():
             trainer.call("on_checkpoint")
+        if trainer.peers.rank == 0:
+            self._writer.sweep()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _check_whole(self, shards: Sequence[Shard]) -> None:
+        """Or it would come out only on a resume, when retention has deleted the sound ones."""
+        peers = self._trainer.peers
+        owned = sum(shard.local.numel() for shard in shards if shard.owner)
+        wanted = sum(math.prod(shard.shape) for shard in shards) if peers.rank == 0 else 0
+        if peers.sum([owned - wanted])[0]:
+            raise Failed(
+                f"Saving step {self._trainer.ctx.step} failed: the ranks' Shards don't add up to "
+                "whole tensors. Each state_dict() must give the same Shards on every rank."
+            )
 
     def _on_all(self, step: int, work: Callable[[], T]) -> list[T]:
         """Each rank's result. If any rank can't write, all fail."""
@@ -102,9 +131,19 @@ class Saver:
             problem = f"{error} (rank {trainer.peers.rank})"
         outcomes: list[tuple[Any, str | None]] = trainer.peers.gather((result, problem))
         if problems := [problem for _, problem in outcomes if problem]:
+            trainer.lease.check()
             self._writer.discard(step)
             raise Failed(
                 f"Saving step {step} failed: {problems[0]}. Earlier checkpoints are whole; "
                 "the same command resumes from the newest."
             )
         return [result for result, _ in outcomes]
+
+
+def callback_kinds(plan: Plan) -> dict[str, str]:
+    """By name, each callback's class: state goes back only to the kind of callback that gave it."""
+    return {name: type(callback).__name__ for name, callback in plan.callbacks.items()}
+
+
+def _box(shard: Shard | None) -> object:
+    return shard and (tuple(shard.shape), tuple(shard.offset), shard.local.shape)

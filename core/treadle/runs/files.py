@@ -3,17 +3,23 @@
 import json
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+Guard = Callable[[], None]
+"""Raises if this process may no longer write."""
 
-def write_text(path: Path, text: str) -> None:
+
+def write_text(path: Path, text: str, guard: Guard | None = None) -> None:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         with temporary.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        if guard:
+            guard()
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -1,8 +1,8 @@
 """One writer for each run folder, on shared file systems too.
 
 Each holder creates the next numbered file in `.lease/` and rewrites it every second. A holder has
-been replaced once a higher number exists, which it checks before each write. File locks aren't
-used: many cluster file systems lack them, and a frozen process would keep its own for ever.
+been replaced once its own isn't the highest, which it checks before each write. File locks
+aren't used: many cluster file systems lack them, and a frozen process would keep its own for ever.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import secrets
+import shutil
 import socket
 import threading
 import time
@@ -26,6 +28,9 @@ from treadle.errors import Failed, Refused
 ENVIRONMENT = "TREADLE_LEASE"
 """Passes a lease's number from the process that holds it to the ranks."""
 BEAT_SECONDS = 1.0
+
+_silent: dict[Lease, dict[str, Any]] = {}
+"""Holders that this process has already waited out."""
 
 
 class Replaced(Failed):
@@ -44,21 +49,27 @@ class Lease:
     @classmethod
     def newest(cls, folder: Path) -> Lease:
         """The last lease that was taken, or number 0."""
-        names = [file.name for file in (folder / ".lease").glob("*")]
-        return cls(folder, max((int(name) for name in names if name.isdigit()), default=0))
+        try:
+            names = [file.name for file in (folder / ".lease").iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            names = []
+        return cls(folder, max((int(name) for name in names if name.isdecimal()), default=0))
 
     def is_replaced(self) -> bool:
-        return Lease(self.folder, self.number + 1).file.exists()
+        # Listing makes NFS ask its server, where it may remember that one name was absent.
+        return Lease.newest(self.folder) != self
 
     def check(self) -> None:
         if self.is_replaced():
-            raise Replaced(f"Another process has taken over {self.folder}; this one is leaving.")
+            raise Replaced(
+                f"Another process has taken over {self.folder}, or removed it. This one is leaving."
+            )
 
     def holder(self) -> dict[str, Any] | None:
         """The holder's `host` and `pid`, unless it has let go or is known to be dead."""
         try:
             record: dict[str, Any] = json.loads(self.file.read_text())
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
         except ValueError:
             return {"host": "a machine", "pid": "unknown"}  # Caught between creation and writing.
@@ -75,6 +86,8 @@ class Lease:
 def hold(folder: Path) -> Iterator[Lease]:
     """Become the folder's writer, or refuse if it has a live one."""
     last = Lease.newest(folder)
+    if not last.number:
+        last = _start_numbering(folder)
     refuse_if_live(last)
     lease = Lease(folder, last.number + 1)
     lease.file.parent.mkdir(parents=True, exist_ok=True)
@@ -91,15 +104,21 @@ def hold(folder: Path) -> Iterator[Lease]:
 
     def beat(**more: Any) -> None:
         # In place and at one length, so that it works on a full disk.
-        with contextlib.suppress(OSError):
+        if not lease.is_replaced():
             os.pwrite(descriptor, json.dumps(record | more).ljust(511).encode() + b"\n", 0)
             os.fsync(descriptor)
 
     def keep_beating() -> None:
-        while not leaving.wait(BEAT_SECONDS) and not lease.is_replaced():
-            beat(beat=time.time())
+        while not leaving.wait(BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                beat(beat=time.time())
 
-    beat()
+    try:
+        beat()
+    except OSError:
+        os.close(descriptor)
+        lease.file.unlink()  # Left empty, it would keep the next start waiting.
+        raise
     leaving = threading.Event()
     heart = threading.Thread(target=keep_beating, name="lease", daemon=True)
     heart.start()
@@ -108,20 +127,35 @@ def hold(folder: Path) -> Iterator[Lease]:
     finally:
         leaving.set()
         heart.join()
-        if not lease.is_replaced():
+        with contextlib.suppress(OSError):
             beat(released=True)
         os.close(descriptor)
 
 
+def _start_numbering(folder: Path) -> Lease:
+    """Begin at random, so that a deleted folder's holder doesn't take a new one for its own."""
+    draft = folder / f".lease-{secrets.token_hex(4)}"
+    draft.mkdir(parents=True)
+    try:
+        (draft / str(10**6 + secrets.randbelow(10**9))).write_text('{"released": true}')
+        with contextlib.suppress(OSError):  # Of several starters, one succeeds.
+            draft.rename(folder / ".lease")
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return Lease.newest(folder)
+
+
 def refuse_if_live(lease: Lease) -> None:
     """Return only if the holder is gone, or shows no heartbeat for a while."""
-    if (holder := lease.holder()) is None:
+    if (holder := lease.holder()) is None or _silent.get(lease) == holder:
         return
     process = _process(holder) if holder.get("machine") == _machine() else None
     if process and process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP):
-        time.sleep(0.2)  # A process that was just killed takes a moment to go.
-        if _process(holder):
-            raise _in_use(lease)
+        for _ in range(10):  # A process that was just killed takes a moment to go.
+            time.sleep(0.1)
+            if lease.holder() is None:
+                return
+        raise _in_use(lease)
     log.info(f"Waiting up to {_patience():.0f} s to see if {_name(holder)} still runs this run.")
     deadline = time.monotonic() + _patience()
     while time.monotonic() < deadline:
@@ -130,6 +164,7 @@ def refuse_if_live(lease: Lease) -> None:
         if now != holder:
             raise _in_use(lease)
         time.sleep(0.2)
+    _silent[lease] = holder
 
 
 def _patience() -> float:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from treadle.runs.files import write_text
+from treadle.runs.files import Guard, write_text
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -21,15 +21,19 @@ def read(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def append(path: Path, row: dict[str, Any]) -> None:
+def append(path: Path, row: dict[str, Any], guard: Guard | None = None) -> None:
     with path.open("a", encoding="utf-8") as file:
+        # After opening: if this process now freezes, its row goes to a file that `rewind` replaced.
+        if guard:
+            guard()
         file.write(json.dumps(row) + "\n")
 
 
-def rewind(path: Path, step: int) -> None:
+def rewind(path: Path, step: int, guard: Guard | None = None) -> None:
     """Drop the rows after `step`, and torn ones."""
     if path.exists():
-        write_text(path, "".join(json.dumps(r) + "\n" for r in read(path) if r["step"] <= step))
+        kept = (json.dumps(row) + "\n" for row in read(path) if row["step"] <= step)
+        write_text(path, "".join(kept), guard)
 
 
 def sync(path: Path) -> None:

@@ -21,7 +21,7 @@ class Checkpoint(Callback):
     keep_last: Annotated[int, Field(ge=0)] | None = 2
     """How many of the newest to keep. Null keeps all."""
     keep_best: Annotated[int, Field(ge=0)] = 0
-    """How many of the best by `metric` to keep besides. A step that would be among them is saved."""
+    """How many of the best by `metric` to keep besides. A step that ranks among them is saved."""
     metric: str = "val/loss"
     """Any name in metrics.jsonl."""
     mode: Literal["min", "max"] = "min"
@@ -53,11 +53,11 @@ class Checkpoint(Callback):
     def on_checkpoint(self, ctx: Context) -> None:
         if not ctx.is_main or self.keep_last is None:
             return
-        ctx.check_writable()
         best = ctx.folder.checkpoints.ranked(self.metric, self.mode)[: self.keep_best]
         for checkpoint in ctx.folder.checkpoints.list()[: -max(1, self.keep_last)]:
+            ctx.check_writable()
             if checkpoint not in best:
-                checkpoint.delete()
+                checkpoint.delete(later=True)
             elif self.best_weights_only:
                 checkpoint.drop_state()
 
