@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,11 @@ class Plugin:
     def qualified_name(self) -> str:
         return f"{self.package}:{self.name}"
 
+    @property
+    def address(self) -> str:
+        """A name that no other plugin has, of any kind."""
+        return f"{self.kind}/{self.qualified_name}"
+
     def load(self) -> Any:
         try:
             return self.entry_point.load()
@@ -44,7 +50,19 @@ class Plugin:
 
 @functools.cache
 def _entry_points() -> importlib.metadata.EntryPoints:
-    return importlib.metadata.entry_points()
+    """Each package's, read on its own so that one with damaged metadata hides only its plugins."""
+    found: list[importlib.metadata.EntryPoint] = []
+    seen = set()
+    for package in importlib.metadata.distributions():
+        try:
+            points = [p for p in package.entry_points if p.group.startswith("treadle.")]
+            # A package that is installed twice counts where it comes first on the path.
+            if points and (name := _normalized(package.name)) not in seen:
+                seen.add(name)
+                found += points
+        except Exception:
+            continue
+    return importlib.metadata.EntryPoints(found)
 
 
 @functools.cache
@@ -73,19 +91,54 @@ def find(kind: str, name: str) -> Plugin:
     return matches[0]
 
 
+def everything() -> list[Plugin]:
+    return [plugin for kind in KINDS for plugin in plugins(kind)]
+
+
+def search(text: str) -> list[Plugin]:
+    """The plugins of any kind that `[kind/][package:]name` describes: at least one."""
+    kind, _, name = text.rpartition("/")
+    package, _, bare = name.rpartition(":")
+    if kind and kind not in KINDS:
+        raise Refused(f"'{kind}' is no kind of plugin. {did_you_mean(kind, KINDS)}")
+    known = list(plugins(kind)) if kind else everything()
+    if matches := [p for p in known if p.name == bare and _normalized(package) in ("", p.package)]:
+        return matches
+    hint = did_you_mean(name, (p.qualified_name if package else p.name for p in known))
+    raise Refused(f"No {kind or 'plugin'} named '{name}' is installed. {hint}")
+
+
+def of_package(package: str) -> list[Plugin]:
+    """The plugins of an installed distribution: at least one."""
+    known = everything()
+    if own := [plugin for plugin in known if plugin.package == _normalized(package)]:
+        return own
+    hint = did_you_mean(package, (plugin.package for plugin in known))
+    raise Refused(f"No installed package called '{package}' has Treadle plugins. {hint}")
+
+
 def plugin_of(target: object, kind: str) -> Plugin | None:
     """The plugin that is the already imported `target`, if it is registered."""
     for plugin in plugins(kind):
-        module = sys.modules.get(plugin.entry_point.module)
-        if getattr(module, plugin.entry_point.attr or "", None) is target:
+        # Not `entry_point.module`, which raises on another package's malformed entry point.
+        module, _, attribute = plugin.entry_point.value.partition("[")[0].partition(":")
+        found: object = sys.modules.get(module.strip())
+        for name in attribute.strip().split("."):
+            found = getattr(found, name, None)
+        if found is target:
             return plugin
     return None
 
 
 def default_for(slot: str, tree: dict[str, Any]) -> Any:
     """What fills `slot` if a recipe leaves it out, given the slots before it in `tree`."""
-    return _entry_points().select(group="treadle.defaults")["slots"].load()(slot, tree)
+    return load_default("slots")(slot, tree)
+
+
+def load_default(name: str) -> Any:
+    """Only Treadle's own count: installing a package never changes what a recipe means."""
+    return find("default", f"treadle:{name}").load()
 
 
 def _normalized(package: str) -> str:
-    return package.lower().replace("_", "-").replace(".", "-")
+    return re.sub(r"[-_.]+", "-", package.lower())

@@ -1,0 +1,70 @@
+"""Checks that several kinds share: settings, and real runs compared with each other."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from treadle.runs.folder import RunFolder
+from treadle.testing.bench import MIDDLE, Bench
+from treadle.testing.comparison import BF16_ROUNDING, ROUNDING, differences, summary
+from treadle.testing.report import Fault, Skip
+
+FSDP2 = ("strategy=fsdp2", "launcher.devices=2", "train.micro_batch=2")
+TP = ("strategy=tp", "launcher.devices=2")
+
+
+def passes_preflight(bench: Bench) -> None:
+    bench.plan  # noqa: B018
+
+
+def trains(bench: Bench) -> None:
+    if (state := bench.straight().state()) != "done":
+        raise Fault(f"the run's state is '{state}'.")
+
+
+def resumes_exactly(bench: Bench) -> None:
+    straight = bench.straight()
+    if not (found := differences(straight, bench.resume("resumed", straight))):
+        return
+    if unrepeatable := differences(straight, bench.train("again")):
+        raise Fault(
+            "two runs of one recipe differ, so it uses the clock or randomness that the seed "
+            f"doesn't decide: {summary(unrepeatable)}."
+        )
+    raise Fault(
+        f"after a resume from step {MIDDLE}, {summary(found)}. It has state that the checkpoint "
+        "doesn't hold, or that isn't restored."
+    )
+
+
+def require_match(bench: Bench, expected: RunFolder, got: RunFolder, cause: str) -> None:
+    """Runs on two layouts must agree to rounding."""
+    tolerance = ROUNDING if bench.plan.precision == "fp32" else BF16_ROUNDING
+    if found := differences(expected, got, tolerance):
+        raise Fault(f"{summary(found)}. {cause}")
+
+
+def require_layout(bench: Bench, name: str, overrides: tuple[str, ...], cause: str) -> None:
+    """One process's checkpoint, resumed on a layout, must end as that process did."""
+    straight = bench.straight()
+    if "resumes exactly" in bench.failed:
+        raise Skip("it doesn't resume on one layout yet.")
+    require_match(bench, straight, bench.resume(name, straight, *overrides), cause)
+
+
+@contextlib.contextmanager
+def global_seed(seed: int) -> Iterator[None]:
+    """Seed the global generators, and put them back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,1 @@
+"""A mixture of experts, a SQLite dataset and weight averaging for Treadle."""

@@ -1,0 +1,68 @@
+"""Tiny settings with which the conformance kit tries the built-ins, and the recipe around a trial."""
+
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from treadle import Recipe, conf
+from treadle.testing import Trial, sample_documents
+from treadle_plugins import callbacks, datasets, models, optimizers, tokenizers
+
+_NO_CLUSTER = "it needs a Slurm cluster."
+
+
+def partners(causal: bool) -> Recipe:
+    """What fills the slots beside the plugin on trial."""
+    model = ["model=treadle:llama", "model.kv_heads=2"] if causal else ["model=treadle:bert"]
+    recipe = Recipe(
+        data=conf(datasets.Synthetic)(tokens=2000, held_out_tokens=200),
+        tokenizer="treadle:bytes",
+        objective="treadle:causal" if causal else "treadle:mlm",
+        # A large eps, or Adam would blow the rounding in a gradient of zero up to a whole step.
+        optimizer=conf(optimizers.AdamW)(lr=3e-3, eps=1e-5),
+        strategy="treadle:single",
+        callbacks={"progress": None, "wandb": None},
+    )
+    return recipe.override(*model, "model.layers=2", "model.width=32", "model.heads=4")
+
+
+def trials(folder: Path) -> list[Trial]:
+    documents = sample_documents()
+    corpus, vocabulary = folder / "corpus" / "train.jsonl", folder / "tokenizer"
+    corpus.parent.mkdir()
+    corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents), "utf-8")
+    _write_megatron(folder / "tokens", documents)
+    vocabulary.mkdir()
+    tokenizers.BPE(vocab_size=300).build(documents[:20]).save(vocabulary)
+
+    text = conf(datasets.Text)(paths=(str(corpus),), split=(80, 10, 10))
+    sources = {"text": text, "synthetic": conf(datasets.Synthetic)(tokens=20_000)}
+    return [
+        Trial(text),
+        Trial(conf(datasets.Blend)(sources=sources, weights={"text": 3, "synthetic": 1})),
+        Trial(conf(datasets.Hub)(path=str(corpus.parent))),
+        Trial(conf(datasets.Megatron)(paths=(str(folder / "tokens"),), split=(80, 10, 10))),
+        Trial(conf(tokenizers.BPE)(vocab_size=400)),
+        Trial(conf(tokenizers.HF)(path=str(vocabulary))),
+        Trial(conf(tokenizers.Extended)(base=str(vocabulary), new_tokens=40)),
+        Trial(conf(models.Llama)(layers=2, width=32, heads=4, kv_heads=2)),
+        Trial(conf(models.GPT)(layers=2, width=32, heads=4)),
+        Trial(conf(callbacks.Checkpoint)(every=3, keep_best=1)),
+        Trial(conf(callbacks.EarlyStop)(min_delta=10, patience=2)),
+        Trial(conf(callbacks.Profiler)(skip=1, steps=1)),
+        Trial(conf(callbacks.Samples)(every=4, max_tokens=4)),
+        Trial(conf(callbacks.WandB)(mode="offline")),
+    ]
+
+
+def _write_megatron(prefix: Path, documents: list[str]) -> None:
+    """Each document as one sequence of bytes, in uint16."""
+    raws = [text.encode() for text in documents]
+    lengths = np.array([len(raw) for raw in raws], "<i4")
+    np.frombuffer(b"".join(raws), np.uint8).astype("<u2").tofile(prefix.with_suffix(".bin"))
+    header = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, 8, len(raws), len(raws) + 1)
+    offsets = 2 * (np.cumsum(lengths, dtype="<i8") - lengths)
+    tables = (lengths, offsets, np.arange(len(raws) + 1, dtype="<i8"))
+    prefix.with_suffix(".idx").write_bytes(header + b"".join(t.tobytes() for t in tables))
