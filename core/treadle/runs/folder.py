@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -36,7 +37,9 @@ class RunFolder:
 
     def manifest(self) -> dict[str, Any]:
         manifest = self._read("manifest.json")
-        if manifest.get("format", FORMAT) > FORMAT:
+        if not isinstance(version := manifest.get("format", FORMAT), int):
+            raise Refused(f"{self.path / 'manifest.json'} is damaged: its format is {version!r}.")
+        if version > FORMAT:
             raise Refused(f"{self.path} was written by a newer Treadle. Upgrade to open it.")
         return manifest
 
@@ -54,7 +57,15 @@ class RunFolder:
     def state(self) -> State:
         """As last recorded, except that a running run whose process is gone has failed."""
         state: State = self.status()["state"]
-        return "failed" if state == "running" and not Lease.newest(self.path).is_live() else state
+        return "failed" if state == "running" and not self.is_held() else state
+
+    def is_held(self) -> bool:
+        """Whether a live process is writing to it."""
+        return Lease.newest(self.path).is_live()
+
+    def has_done(self, stages: Iterable[str]) -> bool:
+        """Whether training and each later one of `stages` is complete."""
+        return {"train", *stages} - {"prepare"} <= set(self.status().get("stages", ()))
 
     def update_status(self, **changes: Any) -> None:
         write_json(self.path / "status.json", self.status() | changes)

@@ -108,7 +108,7 @@ class WandB(Callback):
         only_mode: str | None = None,
     ) -> MirrorProcess:
         """A mirror that has been sent all that the folder holds so far."""
-        group = self.group or os.environ.get("WANDB_RUN_GROUP") or getattr(plan.run, "group", None)
+        group = self.group or os.environ.get("WANDB_RUN_GROUP") or plan.run.group
         init = {
             **self._address(folder, plan),
             "name": self.name or os.environ.get("WANDB_NAME") or folder.path.name,
@@ -146,7 +146,7 @@ class WandB(Callback):
         with contextlib.suppress(OSError, ValueError):
             stored = json.loads(file.read_bytes())
         env = os.environ.get
-        given = {"id": None if getattr(plan.run, "group", None) else env("WANDB_RUN_ID")}
+        given = {"id": None if plan.run.group else env("WANDB_RUN_ID")}
         given |= {"project": env("WANDB_PROJECT"), "entity": env("WANDB_ENTITY")}
         chosen = {"project": self.project, "entity": self.entity}
         defaults = {

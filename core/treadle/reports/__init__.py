@@ -1,0 +1,1 @@
+"""Lists, compares and draws runs. Nothing here executes what a run folder holds."""

@@ -1,0 +1,1 @@
+"""`treadle sweep`: many ordinary runs, chosen from a space of settings and ranked."""

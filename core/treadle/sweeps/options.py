@@ -1,0 +1,31 @@
+"""The options of `treadle sweep`, other than its overrides."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Method: TypeAlias = Literal["grid", "random", "tpe"]
+Mode: TypeAlias = Literal["min", "max"]
+
+MOST_TRIALS = 1000
+"""A larger sweep needs `allow_large`."""
+DEFAULT_TRIALS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    method: Method = "grid"
+    trials: int | None = None
+    metric: str = "val/loss"
+    mode: Mode = "min"
+    prune: bool | None = None
+    parallel: int | None = None
+    seed: int = 0
+    allow_large: bool = False
+    locked: bool = False
+
+    @property
+    def prunes(self) -> bool:
+        return self.method == "tpe" if self.prune is None else self.prune
+
+    def badness(self, value: float) -> float:
+        return value if self.mode == "min" else -value
