@@ -113,3 +113,11 @@ class Dataset(Component, ABC):
     def fit_sample(self, workspace: Workspace, max_bytes: int) -> FitSample | None:
         """About `max_bytes` from across the training split, or None if the data has no text."""
         return None
+
+    def estimate(self, bytes_per_token: float) -> Mapping[str, tuple[float, float, float]]:
+        """Each source's share of the samples, training tokens and validation tokens, roughly.
+
+        It is for checks before `prepare`, so it takes under a second, and downloads and writes
+        nothing. A dataset that is no mixture has the one source `data`. Empty means unknown.
+        """
+        return {}

@@ -28,7 +28,7 @@ from treadle.data.pieces import Checksum, Encoder, Task
 from treadle.data.progress import Progress
 from treadle.data.splits import SPLITS, Ratios, Splitter, choose_splitter
 from treadle.data.store import FORMAT, Store
-from treadle.data.workers import run_tasks
+from treadle.data.workers import affordable, run_tasks
 from treadle.errors import Refused
 
 
@@ -72,16 +72,17 @@ class DocumentDataset(Dataset):
     def prepare(self, codec: Codec, workspace: Workspace) -> Prepared:
         parts, splitter = self._divided(workspace)
         tokenizer = codec.fingerprint()
+        workers = affordable(workspace.workers)
         tasks = _tasks(parts, splitter, digest(FORMAT, tokenizer, _framing(codec)), workspace)
         todo = [task for task in tasks if not task.is_done()]
         streams = [task for task in todo if task.part.size is None]
         for group in (streams, [task for task in todo if task.part.size is not None]):
             if group:  # Cores that get no part of their own serve as threads for the others.
-                threads = -(-workspace.workers // len(group))
+                threads = -(-workers // len(group))
                 encoder = Encoder(
                     codec=codec, fingerprint=tokenizer, splitter=splitter, threads=threads
                 )
-                run_tasks(encoder, group, min(workspace.workers, len(group)))
+                run_tasks(encoder, group, min(workers, len(group)))
         prepared = _gathered(tasks, codec, tokenizer)
         if workspace.shard is None and not prepared.stores:
             raise Refused(" ".join(["data: the corpus holds no text.", *prepared.notes]))

@@ -75,6 +75,10 @@ class Splitter:
                 room -= size
         return Splitter(held=frozenset(held or [min(sorted(sizes), key=sizes.__getitem__)]))
 
+    def shares(self) -> tuple[float, float]:
+        """The expected shares of train and of validation in a large corpus."""
+        return (self.test - self.validation) / 2**64, self.validation / 2**64
+
     def key(self) -> list[Any]:
         return [self.validation, self.test, sorted(self.held), self.cut]
 

@@ -120,17 +120,18 @@ class _Array:
         self.items: int = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
         self.chunks = -(-length // self.items)
 
-    def checked_path(self, number: int) -> str:
-        path = f"{self._store}/{self._name}/c/{number}"
-        expected = self.items * self.dtype.itemsize
+    def open_chunk(self, number: int) -> int:
+        """A descriptor of the chunk, which the caller closes."""
+        name = f"{self._name}/c/{number}"
         try:
-            size = os.stat(path).st_size  # noqa: PTH116 (making a Path takes longer than the call)
+            descriptor = os.open(f"{self._store}/{name}", os.O_RDONLY)
         except FileNotFoundError:
-            raise _damaged(self._store, f"the chunk {self._name}/c/{number} is missing") from None
+            raise _damaged(self._store, f"the chunk {name} is missing") from None
+        size, expected = os.lseek(descriptor, 0, os.SEEK_END), self.items * self.dtype.itemsize
         if size != expected:
-            fault = f"the chunk {self._name}/c/{number} has {size:,} bytes, not {expected:,}"
-            raise _damaged(self._store, fault)
-        return path
+            os.close(descriptor)
+            raise _damaged(self._store, f"the chunk {name} has {size:,} bytes, not {expected:,}")
+        return descriptor
 
     def slice(self, start: int, stop: int) -> NDArray[np.integer[Any]]:
         number, first = divmod(start, self.items)
@@ -150,7 +151,7 @@ class _Array:
 
 @lru_cache(maxsize=128)  # Each map holds a file descriptor, of which a process may have only 256.
 def _mapped(array: _Array, number: int) -> NDArray[np.integer[Any]]:
-    descriptor = os.open(array.checked_path(number), os.O_RDONLY)
+    descriptor = array.open_chunk(number)
     try:
         memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     finally:
@@ -178,7 +179,7 @@ class Store:
         """Refuse unless every chunk is there at its full size."""
         for array in self._arrays:
             for number in range(array.chunks):
-                array.checked_path(number)
+                os.close(array.open_chunk(number))
 
     @cached_property
     def _arrays(self) -> tuple[_Array, _Array]:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 
+import psutil
 from filelock import Timeout
 
 from treadle.data.cache import lock_for
@@ -21,6 +22,7 @@ from treadle.data.progress import Progress, say
 from treadle.errors import Failed
 
 _POLL_SECONDS = 0.1
+_BYTES_PER_WORKER = 400 * 10**6
 
 
 class _Shared:
@@ -35,6 +37,11 @@ class _Shared:
 
 
 _shared: _Shared
+
+
+def affordable(workers: int) -> int:
+    """`workers`, or fewer if the free memory wouldn't hold them."""
+    return max(min(workers, psutil.virtual_memory().available // _BYTES_PER_WORKER), 1)
 
 
 def run_tasks(encoder: Encoder, tasks: Sequence[Task], processes: int) -> None:

@@ -51,13 +51,17 @@ class Blend(Dataset):
     """The sources that a tokenizer learns from. By default all of them, by weight."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:
-        key = key_of(self, plan)
-        if plan.prepared is None:
-            yield from self._mistakes(key)
-        elif self is plan.data and plan.steps is not None:
-            epochs = plan.samples("train").epochs(plan.steps * plan.train.global_batch)
-            seen = ", ".join(f"{name} {count:.3g}" for name, count in epochs.items())
-            yield Finding("note", f"{key}.weights", f"epochs over each source: {seen}.")
+        return self._mistakes(key_of(self, plan)) if plan.prepared is None else ()
+
+    def estimate(self, bytes_per_token: float) -> Mapping[str, tuple[float, float, float]]:
+        shares, found = self._shares(), {}
+        for name, weight in shares.items():
+            if not (inner := self.sources[name].estimate(bytes_per_token)):
+                return {}
+            for part, (share, train, validation) in inner.items():
+                key = name if list(inner) == ["data"] else f"{name}/{part}"
+                found[key] = (share * weight / sum(shares.values()), train, validation)
+        return found
 
     def _mistakes(self, key: str) -> Iterator[Finding]:
         if not self.sources:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
@@ -64,6 +64,12 @@ class Megatron(Dataset):
         if plan.tokenizer.fits and self is plan.data:
             message = "it learns from text, but the data is already tokenized."
             yield Finding("error", "tokenizer", message, "tokenizer=hf tokenizer.path=FOLDER")
+
+    def estimate(self, bytes_per_token: float) -> Mapping[str, tuple[float, float, float]]:
+        tokens = sum(p.tokens.stat().st_size / np.dtype(p.dtype).itemsize for p in self._pairs())
+        splitter = Splitter.of(self.split) if self.split else Splitter.default(None)
+        train, validation = splitter.shares()
+        return {"data": (1.0, tokens * train, tokens * validation)}
 
     def _pairs(self) -> list[Pair]:
         if not self.paths:

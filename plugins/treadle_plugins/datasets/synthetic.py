@@ -1,6 +1,7 @@
 """Made-up tokens, computed from their position."""
 
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -40,6 +41,9 @@ class Synthetic(Dataset):
         self, prepared: Prepared, codec: Codec, split: Split, window: Window, seed: int
     ) -> Samples:
         return Packed(_Phrases(self, codec, split), codec, window, seed)
+
+    def estimate(self, bytes_per_token: float) -> Mapping[str, tuple[float, float, float]]:
+        return {"data": (1.0, self.tokens, self.held_out_tokens)}
 
     def fit_sample(self, workspace: Workspace, max_bytes: int) -> FitSample:
         """Made-up words, so that a tokenizer that fits has something to learn."""

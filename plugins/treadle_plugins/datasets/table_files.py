@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from treadle import Refused
 from treadle.data import MAX_DOCUMENT_BYTES, Document
@@ -24,15 +24,24 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _header(source: Iterator[str | None], rows: Rows) -> tuple[int, str, list[str], int] | None:
-    """The header's line number, delimiter and names, and the column of the field."""
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    column: int
+    padded: bool
+    """Whether a space follows each delimiter, and so is no part of the text."""
+
+
+def _header(source: Iterator[str | None], rows: Rows) -> _Header | None:
     seen: list[list[str]] = []
     for number, line in enumerate(islice(source, _LINES_ABOVE_HEADER), 1):
         readings = {each: _cells((line or "")[: 2**16], each) for each in _DELIMITERS}
         for delimiter, names in readings.items():
             if (name := matching(rows.field, names)) is not None:
                 delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
-                return number, delimiter, names, names.index(name)
+                padded = (line or "").count(f"{delimiter} ") == len(names) - 1 > 0
+                return _Header(number, delimiter, names, names.index(name), padded)
         if any(names := max(readings.values(), key=len)) and names[0] != "sep=":
             seen.append(names)
     if not seen:
@@ -45,7 +54,7 @@ def read_delimited(stream: TextIO, rows: Rows) -> Iterator[Document]:
     source = lines(stream)
     if (header := _header(source, rows)) is None:
         return
-    last, delimiter, names, column = header
+    last, delimiter, names, column, padded = header
 
     def further() -> Iterator[str]:
         nonlocal last
@@ -61,10 +70,11 @@ def read_delimited(stream: TextIO, rows: Rows) -> Iterator[Document]:
             yield rows.too_large(number)
             continue
         cells = line.removesuffix("\n").split(delimiter)
+        if padded:
+            cells = [cell.lstrip(" ") for cell in cells]
         # Many files with tabs or with one column quote nothing, so a quotation mark is just text.
         unquoted = delimiter in ("\t", _NO_DELIMITER) and any(map(_QUOTE_THEN_MORE.match, cells))
         if '"' in line and not (unquoted and len(cells) == len(names)):
-            padded = f'{delimiter} "' in line and f'{delimiter}"' not in line and line[0] != '"'
             record = csv.reader(
                 chain([line], further()), delimiter=delimiter, strict=True, skipinitialspace=padded
             )

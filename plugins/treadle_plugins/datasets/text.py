@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle import Finding, LocalPath, Refused, Split, Workspace
-from treadle.data import Document, DocumentDataset, Part, digest, remembered
+from treadle.data import Document, DocumentDataset, Part, Splitter, digest, remembered
 from treadle_plugins.datasets.decoding import COMPRESSED_SUFFIXES, HEAD_BYTES, Extent
 from treadle_plugins.datasets.downloads import download, file_system, is_url
 from treadle_plugins.datasets.files import File, Selection, find, key_of
@@ -70,6 +71,22 @@ class Text(DocumentDataset):
                     message = str(error).removeprefix(f"{setting}: ")
                     yield Finding("error", f"{key}.{setting}", message)
 
+    def estimate(self, bytes_per_token: float) -> Mapping[str, tuple[float, float, float]]:
+        deadline = time.monotonic() + 1
+        tokens: dict[Split | None, float] = {None: 0, "validation": 0, "test": 0}
+        for split, setting, sources in self._sources():
+            for source in sources:
+                if is_url(source):
+                    return {}
+                for file in find(source, Selection(self.include, self.exclude), f"data.{setting}"):
+                    if time.monotonic() > deadline:
+                        return {}
+                    tokens[split] += _text_bytes(file) / bytes_per_token
+        usual = Splitter() if self.validation_paths else Splitter.default(None)
+        train, validation = (Splitter.of(self.split) if self.split else usual).shares()
+        held_out = tokens[None] * validation + tokens["validation"]
+        return {"data": (1.0, tokens[None] * train, held_out)}
+
     def _mistakes(self, key: str) -> Iterator[Finding]:
         if not any(sources for _, _, sources in self._sources()):
             message = "is needed: name the files, folders, patterns or URLs that hold your text."
@@ -125,6 +142,11 @@ class Text(DocumentDataset):
         return files
 
 
+def _text_bytes(file: File) -> int:
+    """A guess, which takes compression to leave a third."""
+    return file.size * (3 if file.path.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet") else 1)
+
+
 def _divided(
     files: Sequence[File], size: int, reader: Reader
 ) -> Iterator[tuple[list[Extent], int | None]]:
@@ -132,8 +154,7 @@ def _divided(
     group: list[Extent] = []
     held = 0
     for file in files:
-        packed = file.path.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet")
-        text_bytes = file.size * (3 if packed else 1)
+        text_bytes = _text_bytes(file)
         if group and held + text_bytes > size:
             yield group, held
             group, held = [], 0

@@ -58,6 +58,8 @@ class Accelerator:
     def _load(self) -> Any:
         if os.environ.get("TREADLE_FASTOKENS") == "0":
             return None
+        if threads := os.environ.get("RAYON_NUM_THREADS"):  # It has a second pool of its own.
+            os.environ["FASTOKENS_BPE_THREADS"] = threads
         try:
             import fastokens
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 
-from corpora import Listed, prepare, sentences
+from corpora import Listed, prepare, sentences, write_jsonl
 from treadle import Refused, Window, Workspace
 from treadle_plugins.datasets import Blend, Synthetic, Text
 
@@ -49,6 +49,14 @@ def test_each_source_is_validated_under_its_name(tmp_path):
     ]
     train = opened(blend, tmp_path)
     assert Counter(train[i].source for i in range(8)) == {"mix/a": 2, "mix/b": 2, "none": 4}
+
+
+def test_sizes_are_estimated_before_preparing_unless_a_source_is_unknown(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["a" * 987] * 4)  # 4,000 bytes
+    sources = {"a": Text(paths=[path], split=(3, 1)), "b": Synthetic(tokens=9, held_out_tokens=2)}
+    blend = Blend(sources=sources, weights={"a": 1, "b": 3})
+    assert blend.estimate(4.0) == {"a": (0.25, 750, 250), "b": (0.75, 9, 2)}
+    assert Blend(sources={**sources, "c": Listed(texts=[])}).estimate(4.0) == {}
 
 
 def test_the_fingerprint_covers_shares_but_not_their_scale_or_order(tmp_path):

@@ -103,6 +103,11 @@ def test_nested_fields_and_other_encodings(tmp_path):
     assert read(tmp_path, "a.txt", "café".encode("cp1252"), encoding="cp1252") == ["café"]
 
 
+def test_spaces_after_commas_are_padding_only_if_the_header_has_them(tmp_path):
+    assert read(tmp_path, "a.csv", 'id, text\n1, a\n2, " b, c"\n') == ["a", " b, c"]
+    assert read(tmp_path, "a.csv", "id,text\n1, a\n") == [" a"]
+
+
 def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks(tmp_path):
     assert read(tmp_path, "a.tsv", 'id\ttext\n1\t"Hi," she said\n') == ['"Hi," she said']
 
