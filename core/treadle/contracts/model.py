@@ -38,6 +38,10 @@ class Model(Component, ABC):
         """Whether `starting_weights` will give any, for checks such as the learning rate's."""
         return False
 
+    def pretrained_vocab_size(self) -> int | None:
+        """The starting weights' vocabulary, to plan with where their tokenizer can't be read."""
+        return None
+
     def source_revision(self) -> str | None:
         """The exact version that a name for the starting weights now stands for, for lock files."""
         return None
@@ -58,5 +62,5 @@ class Model(Component, ABC):
         return None
 
     def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
-        """Write the model and `codec` into an empty folder for other programs. `network` is on meta."""
+        """Write model and tokenizer into an empty folder, for other programs. `network` is on meta."""
         raise Refused(f"model: {type(self).__name__} does not implement export().")

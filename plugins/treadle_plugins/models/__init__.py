@@ -1,6 +1,8 @@
 """Models."""
 
+from treadle_plugins.models.bert import Bert
 from treadle_plugins.models.gpt import GPT
+from treadle_plugins.models.hf import HF
 from treadle_plugins.models.llama import Llama
 
-__all__ = ["GPT", "Llama"]
+__all__ = ["GPT", "HF", "Bert", "Llama"]

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 from pydantic import Field
 
-from treadle import Model, Refused
-from treadle_plugins.models.huggingface.pretrained import Size
+from treadle import Refused
+from treadle_plugins.models.huggingface.names import Names
+from treadle_plugins.models.huggingface.ported import Ported
+from treadle_plugins.models.huggingface.pretrained import Rate, Size
 
 if TYPE_CHECKING:
     from treadle.nn import Network
+    from treadle_plugins.models.gpt_network import GPTShape
+
+_DROPOUTS = ("attn_pdrop", "embd_pdrop", "resid_pdrop")
+# An old name for n_positions, a choice of precision, and the settings of a classifier's head.
+_WITHOUT_EFFECT = (
+    "n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_first_dropout",
+    "summary_proj_to_labels", "summary_type", "summary_use_proj", "is_decoder",
+)  # fmt: skip
 
 
 @dataclass(kw_only=True)
-class GPT(Model):
-    """The decoder of GPT-2 and GPT-3, with learned positions and a tied head."""
+class GPT(Ported):
+    """The decoder of GPT-2 and GPT-3, with learned positions and a tied head.
+
+    `pretrained` takes GPT-2. The defaults below are for a model from scratch: a pretrained one has
+    its own.
+    """
 
     layers: Size | None = None
     """Blocks. The default is 12."""
@@ -28,26 +42,92 @@ class GPT(Model):
     """The feed-forward layers' inner size. The default is four times the width."""
     positions: Size | None = None
     """Learned positions. The default is `train.seq_len`."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On embeddings, attention weights and what each layer adds."""
+    dropout: Rate | None = None
+    """On embeddings, attention weights and what each layer adds. The default is 0."""
     init_std: Annotated[float, Field(gt=0)] = 0.02
     """Of the initial matrices."""
 
+    _names: ClassVar[Names] = Names(
+        modules={
+            "embedding": "transformer.wte",
+            "positions": "transformer.wpe",
+            "blocks.*.attention_norm": "transformer.h.*.ln_1",
+            "blocks.*.qkv": "transformer.h.*.attn.c_attn",
+            "blocks.*.out": "transformer.h.*.attn.c_proj",
+            "blocks.*.ffn_norm": "transformer.h.*.ln_2",
+            "blocks.*.up": "transformer.h.*.mlp.c_fc",
+            "blocks.*.down": "transformer.h.*.mlp.c_proj",
+            "norm": "transformer.ln_f",
+            "head": "lm_head",
+        },
+        body="transformer",
+        transposed=True,
+        derived=["*.attn.bias", "*.attn.masked_bias"],
+    )
+
     def build(self, vocab_size: int, seq_len: int) -> Network:
-        from treadle_plugins.models.gpt_network import GPTNetwork, GPTShape
+        from treadle_plugins.models.gpt_network import GPTNetwork
+
+        shape = self._read(vocab_size) if self.pretrained else self._new(vocab_size, seq_len)
+        if shape.width % shape.heads:
+            raise Refused(
+                f"model.heads: {shape.heads} heads don't divide the width of {shape.width}."
+            )
+        return GPTNetwork(shape, seq_len)
+
+    def _new(self, vocab_size: int, seq_len: int) -> GPTShape:
+        from treadle_plugins.models.gpt_network import GPTShape
 
         width = self.width or 768
-        heads = self.heads or max(1, width // 64)
-        if width % heads:
-            raise Refused(f"model.heads: {heads} heads don't divide the width of {width}.")
-        shape = GPTShape(
+        return GPTShape(
             vocab_size=vocab_size,
             layers=self.layers or 12,
             width=width,
-            heads=heads,
+            heads=self.heads or max(1, width // 64),
             ffn=self.ffn or 4 * width,
             positions=self.positions or seq_len,
-            dropout=self.dropout,
+            dropout=self.dropout or 0.0,
             init_std=self.init_std,
         )
-        return GPTNetwork(shape, seq_len)
+
+    def _read(self, vocab_size: int) -> GPTShape:
+        from treadle_plugins.models.gpt_network import GPTShape
+
+        config = self._reader("gpt")
+        width = config.size("n_embd", 768)
+        shape = GPTShape(
+            vocab_size=vocab_size,
+            layers=config.size("n_layer", 12),
+            width=width,
+            heads=config.size("n_head", 12),
+            ffn=config.size("n_inner", 4 * width),
+            positions=config.size("n_positions", 1024),
+            tied=config.flag("tie_word_embeddings", True),
+            norm_eps=config.number("layer_norm_epsilon", 1e-5),
+            dropout=config.dropout(_DROPOUTS, 0.1, self.dropout),
+        )
+        config.choice("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+        config.choice("scale_attn_weights", True)
+        config.choice("scale_attn_by_inverse_layer_idx", False)
+        for key in _WITHOUT_EFFECT:
+            config.take(key)
+        config.finish(self.ignore_config)
+        fixed = ("layers", "width", "heads", "ffn", "positions")
+        self._refuse_contradictions(**{name: getattr(shape, name) for name in fixed})
+        return shape
+
+    def _config(self, network: Network) -> dict[str, Any]:
+        shape = cast("GPTShape", network.shape)
+        return {
+            "architectures": ["GPT2LMHeadModel"],
+            "model_type": "gpt2",
+            "n_layer": shape.layers,
+            "n_embd": shape.width,
+            "n_head": shape.heads,
+            "n_inner": shape.ffn,
+            "n_positions": shape.positions,
+            "activation_function": "gelu_new",
+            "layer_norm_epsilon": shape.norm_eps,
+            "tie_word_embeddings": shape.tied,
+            **dict.fromkeys(_DROPOUTS, shape.dropout),
+        }

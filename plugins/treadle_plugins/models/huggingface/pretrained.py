@@ -41,6 +41,9 @@ class Pretrainable(Model):
     def starts_pretrained(self) -> bool:
         return bool(self.pretrained)
 
+    def pretrained_vocab_size(self) -> int | None:
+        return self._stored_rows() if self._source else None
+
     def source_revision(self) -> str | None:
         return self._source.commit if self._source else None
 

@@ -139,7 +139,7 @@ class Source:
         write_json(folder / RECORD, record)
 
     def _fetch(self, names: tuple[str, ...], any_will_do: bool = False) -> Path:
-        """The folder with `names`. Ranks find them downloaded already, and don't ask the hub."""
+        """The folder with `names`. If they were downloaded before, the hub isn't asked."""
         if self.commit is None:
             if not Path(self.name).is_dir():
                 raise Refused(f"{KEY}: there is no folder {self.name}.")
@@ -148,6 +148,6 @@ class Source:
 
         cached = [try_to_load_from_cache(self.name, name, revision=self.commit) for name in names]
         found = [path for path in cached if isinstance(path, str)]
-        if self.saved and found and (any_will_do or len(found) == len(names)):
+        if found and (any_will_do or len(found) == len(names)):
             return Path(found[0]).parent
         return fetch_snapshot(self.name, names, key=KEY, revision=self.commit)

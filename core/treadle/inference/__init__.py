@@ -1,0 +1,1 @@
+"""Uses a trained model in one process: evaluation, generation and export."""
