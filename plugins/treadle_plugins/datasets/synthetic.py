@@ -68,7 +68,8 @@ def _noise(positions: NDArray[np.integer[Any]], *name: object) -> NDArray[np.uin
     values += np.uint64(int(digest(*name)[:16], 16))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
-    return values ^ values >> np.uint64(31)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 class _Phrases:

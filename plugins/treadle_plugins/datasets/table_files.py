@@ -41,6 +41,7 @@ def _header(source: Iterator[str | None], rows: Rows) -> _Header | None:
             if (name := matching(rows.field, names)) is not None:
                 delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
                 padded = (line or "").count(f"{delimiter} ") == len(names) - 1 > 0
+                padded = padded and name == name.strip()  # Otherwise the header is just untidy.
                 return _Header(number, delimiter, names, names.index(name), padded)
         if any(names := max(readings.values(), key=len)) and names[0] != "sep=":
             seen.append(names)
