@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from treadle.config import sources
 from treadle.config.resolved import Config, RecipeLike
-from treadle.console import show_messages
+from treadle.console import log, show_messages
 from treadle.errors import Failed
 from treadle.job import Job
+from treadle.preflight import summary
 from treadle.runs.folder import RunFolder
 
 
@@ -27,5 +28,9 @@ def train(recipe: RecipeLike, overrides: Sequence[str] = ()) -> RunFolder:
 
 
 def launch(job: Job) -> int:
-    job.check()
-    return job.plan.launcher.launch(job)
+    launcher = job.plan.launcher
+    if launcher.replica() is None:
+        job.check()
+        if job.dry_run or launcher.submits:  # Otherwise the ranks say what they do in a moment.
+            log.info("\n".join(summary.lines(summary.summarize(job.plan))))
+    return launcher.launch(job)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from treadle.errors import Refused, did_you_mean
@@ -20,15 +22,16 @@ class Hardware:
     flops: float | None = None
     """The maker's dense bf16 FLOP/s, which MFU is a share of, if known."""
     capability: tuple[int, int] = (0, 0)
+    origin: Literal["detected", "named", "guessed"] = "named"
+    """`detected` is this machine. What `guessed` hardware lacks is only warned of."""
 
     @classmethod
     def detect(cls) -> Hardware:
         """This machine's GPUs, or its CPU if none is visible."""
-        import psutil
         import torch
 
         if not torch.cuda.is_available():
-            return cls(kind="cpu", name="CPU", memory=psutil.virtual_memory().total)
+            return cls(kind="cpu", name="CPU", memory=host_memory(), origin="detected")
         gpu = torch.cuda.get_device_properties(0)
         words = gpu.name.lower().replace("-", " ").split()
         family = "h100-pcie" if {"h100", "pcie"} <= {*words} else None
@@ -40,16 +43,36 @@ class Hardware:
             count=torch.cuda.device_count(),
             flops=min(known, key=lambda g: g[0] != family)[2] * 1e12 if known else None,
             capability=(gpu.major, gpu.minor),
+            origin="detected",
         )
 
     @classmethod
     def named(cls, name: str, count: int = 1) -> Hardware:
         """A GPU that needn't be here, such as `h100-80gb`."""
+        # A family alone, such as `a100`, is the first of its kind.
         for known, gib, teraflops, capability in _GPUS:
             if name.lower() in (known, known.partition("-")[0]):
                 gpu = cls(kind="cuda", name=known, memory=int(gib * 2**30), capability=capability)
                 return dataclasses.replace(gpu, count=count, flops=teraflops * 1e12)
         raise Refused(f"Unknown GPU '{name}'. {did_you_mean(name, (g[0] for g in _GPUS))}")
+
+
+def host_memory() -> int:
+    """The bytes that this process may have: the machine's, or a container's or a job's limit."""
+    import psutil
+
+    limits, root = [psutil.virtual_memory().total], Path("/sys/fs/cgroup")
+    try:
+        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        groups = []
+    for _, controllers, path in groups:
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                with contextlib.suppress(OSError, ValueError):
+                    limits.append(int((root / controllers / group / name).read_text()))
+    return min(limits)
 
 
 # Name, usable GiB, dense bf16 TFLOP/s, compute capability.
@@ -60,6 +83,7 @@ _GPUS = (
     ("b200-180gb", 178.3, 2250, (10, 0)),
     ("a100-80gb", 79.1, 312, (8, 0)),
     ("a100-40gb", 39.4, 312, (8, 0)),
+    ("a6000-48gb", 47.4, 155, (8, 6)),
     ("l40s-48gb", 44.4, 362, (8, 9)),
     ("l4-24gb", 22.0, 121, (8, 9)),
     ("a10-24gb", 22.0, 125, (8, 6)),

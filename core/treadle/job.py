@@ -7,20 +7,20 @@ import dataclasses
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from treadle.config import identity
 from treadle.config.resolved import Config
 from treadle.config.settings import Stage
 from treadle.console import log
-from treadle.contracts.component import Finding
 from treadle.contracts.dataset import Workspace
-from treadle.errors import Refused
+from treadle.doctor import diagnoses
+from treadle.errors import Failed, Refused
 from treadle.hardware import Hardware
 from treadle.plan import Plan
 from treadle.preflight import checks
-from treadle.runs import errors, lease, manifest
+from treadle.runs import errors, lease, manifest, scheduled
 from treadle.runs.files import write_json, write_text
 from treadle.runs.folder import RunFolder
 
@@ -40,18 +40,31 @@ class Job:
         self.dry_run = dry_run
         """Whether to stop short of starting or submitting anything."""
         self.fingerprints: dict[str, str] = {}
-        self._reported: set[Finding] = set()
+        self._reported: set[tuple[str, str]] = set()
         self._lease: lease.Lease | None = None
+        self._log_sizes: dict[Path, int] = {}
+
+    @property
+    def is_main(self) -> bool:
+        """False in all but the first of several copies of one command."""
+        return not self.plan.launcher.replica()
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether another process has taken the run from `hold`, so that nothing may be written."""
+        return self._lease is not None and self._lease.is_replaced()
 
     def check(self, slots: Sequence[str] | None = None) -> None:
         """Print new warnings, and refuse on errors. `slots` limits it to those components."""
         if slots is None:
-            self._check_folder()
+            self.check_folder()
         findings = checks.run(self.plan, slots)
+        # The fix tells when an exact finding only repeats an estimated one.
         for finding in findings:
-            if finding.level != "error" and finding not in self._reported:
+            known = (finding.key, finding.fix or finding.message)
+            if finding.level != "error" and known not in self._reported:
                 (log.warning if finding.level == "warning" else log.info)(str(finding))
-        self._reported.update(findings)
+        self._reported.update((each.key, each.fix or each.message) for each in findings)
         if found := [str(finding) for finding in findings if finding.level == "error"]:
             raise Refused("\n".join(found))
 
@@ -67,7 +80,7 @@ class Job:
             log.info(note)
 
     def prepare(self) -> None:
-        """Get the data and the starting weights ready, and check again. This fills the cache only."""
+        """Get the data and the starting weights into the cache, and check again."""
         self.prepare_data()
         assert self.plan.codec is not None and self.plan.prepared is not None
         self.fingerprints = {
@@ -85,6 +98,15 @@ class Job:
         return [stage for stage in order if stage in self.config.run.stages and stage not in done]
 
     def refuse_if_running(self) -> None:
+        """Refuse if the run has a live writer, or another kind of launcher has queued it."""
+        other = scheduled.launcher_of(self.folder)
+        if other and not isinstance(self.config.build("launcher"), other):
+            with contextlib.suppress(Failed):  # The lease still keeps two writers apart.
+                if (state := other.state(self.folder)) in scheduled.ACTIVE:
+                    raise Refused(
+                        f"{self.folder.path} is {state} with {other.__name__}. "
+                        "Stop it with `treadle cancel`, or give another run.dir."
+                    )
         lease.refuse_if_live(lease.Lease.newest(self.folder.path))
 
     @contextlib.contextmanager
@@ -98,7 +120,7 @@ class Job:
 
     def record(self) -> None:
         """Write the config, the recipe's files and, once prepared, the data's and the tokenizer."""
-        self._check_folder()
+        self.check_folder()
         if self._lease:
             self._lease.check()
         self.folder.logs.mkdir(parents=True, exist_ok=True)
@@ -106,14 +128,11 @@ class Job:
         self._copy_recipe()
         write_text(self.folder.path / "config.yaml", self.config.to_yaml())
         if self.plan.codec is not None and self.plan.prepared is not None:
-            if not self.folder.tokenizer.exists():
-                unfinished = self.folder.path / ".tokenizer"
-                shutil.rmtree(unfinished, ignore_errors=True)
-                unfinished.mkdir()
-                self.plan.codec.save(unfinished)
-                unfinished.rename(self.folder.tokenizer)
+            _save_once(self.folder.tokenizer, self.plan.codec.save)
+            _save_once(self.folder.path / "model", self.plan.model.save)
             write_json(self.folder.path / "data.json", dataclasses.asdict(self.plan.prepared))
         errors.clear(self.folder)
+        self._log_sizes = diagnoses.log_sizes(self.folder.logs)
 
     def command(self, stage: Stage) -> list[str]:
         """Runs a stage from the run folder. See `treadle.stage` for what each process expects."""
@@ -122,17 +141,29 @@ class Job:
     def environment(self) -> dict[str, str]:
         """What to add to the environment of `command`."""
         held = {lease.ENVIRONMENT: str(self._lease.number)} if self._lease else {}
-        return {**self.plan.launcher.env, **held}
+        given = self.plan.launcher.env
+        logging = diagnoses.logging_environment(self.folder.logs, {**os.environ, **given})
+        return {**given, **logging, **held}
 
     def rank_errors(self) -> list[errors.RankError]:
         """Why ranks failed, earliest first, as `rank`, `status` and `text`."""
         return errors.rank_errors(self.folder)
 
-    def mark_failed(self, message: str) -> None:
-        if not (self._lease and self._lease.is_replaced()):
-            self.folder.update_status(state="failed", message=message)
+    def diagnose(self) -> diagnoses.Diagnosis | None:
+        """The known failure, if any, in what the ranks have logged since `record`."""
+        texts = [error.text for error in self.rank_errors()]
+        logged = diagnoses.read_logs(self.folder.logs, self._log_sizes)
+        return diagnoses.diagnose("\n".join([logged, *texts]))
 
-    def _check_folder(self) -> None:
+    def mark_failed(self, message: str) -> None:
+        """Note a failure in the run's status. Once training is done, only the message changes."""
+        if self.folder.exists() and not self.is_replaced:
+            with contextlib.suppress(OSError):  # A full disk may be the failure.
+                trained = "train" in self.folder.status().get("stages", [])
+                self.folder.update_status(state="done" if trained else "failed", message=message)
+
+    def check_folder(self) -> None:
+        """Refuse a `run.dir` that holds anything but this run. `check` includes this."""
         path = self.folder.path
         if not self.folder.exists():
             if path.is_file() or any(
@@ -159,7 +190,18 @@ class Job:
             return
         for name in self.config.source.files:
             text, target = Path(origin, name).read_bytes(), copy / name
-            if target.exists() and target.read_bytes() != text:
+            if target.exists():
+                if target.read_bytes() == text:
+                    continue
                 log.warning(f"{name} has changed since this run last started.")
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(text)
+
+
+def _save_once(folder: Path, save: Callable[[Path], None]) -> None:
+    if not folder.exists():
+        unfinished = folder.with_name(f".{folder.name}")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+        save(unfinished)
+        unfinished.rename(folder)

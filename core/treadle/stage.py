@@ -18,9 +18,13 @@ def main(arguments: Sequence[str]) -> int:
     stage, path, *shard = arguments
     if stage == "train":
         signals.install()  # Before the slow imports, during which SIGUSR1 would be fatal.
-    signals.unblock()
-    signals.die_with_parent()
+    with contextlib.nullcontext() if stage == "train" else signals.interrupting():
+        signals.unblock()
+        signals.die_with_parent()
+        return _run(stage, path, *shard)
 
+
+def _run(stage: str, path: str, *shard: str) -> int:
     from treadle.console import log, show_messages
     from treadle.errors import TreadleError
     from treadle.runs.folder import RunFolder

@@ -21,7 +21,8 @@ def default_for(slot: str, tree: dict[str, Any]) -> Any:
     if slot == "callbacks":
         return {name: f"treadle:{name}" for name in ("checkpoint", "progress", "wandb")}
     if slot == "tokenizer" and model.get("pretrained"):
-        return {"_plugin_": "treadle:hf", "path": model["pretrained"]}
+        revision = {"revision": model["revision"]} if model.get("revision") else {}
+        return {"_plugin_": "treadle:hf", "path": model["pretrained"], **revision}
     if slot == "objective" and model.get("_plugin_") in ("bert", "treadle:bert"):
         return "treadle:mlm"
     return f"treadle:{_NAMES[slot]}"
@@ -30,7 +31,9 @@ def default_for(slot: str, tree: dict[str, Any]) -> Any:
 def _memory_remedies(tree: dict[str, Any]) -> list[list[str]]:
     """Overrides that save memory, cheapest first. Preflight tries them alone and together."""
     strategy, optimizer = tree["strategy"], tree["optimizer"]
-    shard = [] if strategy.get("_plugin_") == "treadle:fsdp2" else ["strategy=fsdp2"]
+    # Swapping `auto` would reset its degrees, any of which makes it shard already.
+    divided = any(strategy.get(degree, 1) != 1 for degree in ("tp", "cp", "replicas"))
+    shard = [] if divided or strategy.get("_plugin_") == "treadle:fsdp2" else ["strategy=fsdp2"]
     remedies = [shard, ["train.recompute=selective"], ["train.recompute=full"]]
     if optimizer.get("_plugin_") == "treadle:adamw":
         kept = (f"optimizer.{key}={optimizer[key]}" for key in ("lr", "betas", "weight_decay"))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from treadle.contracts.component import Component
+from treadle.errors import Refused
 
 if TYPE_CHECKING:
+    from treadle.doctor.examination import Examination
     from treadle.hardware import Hardware
     from treadle.job import Job
     from treadle.runs.folder import RunFolder
@@ -19,7 +22,10 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Launcher(Component, ABC):
-    """Runs a job's stages somewhere."""
+    """Runs a job's stages somewhere.
+
+    `state`, `cancel` and `logs` are class methods, so that nothing is built from a run folder.
+    """
 
     devices: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """GPUs on each node, or processes on a CPU. `auto` is every GPU, or one process."""
@@ -28,7 +34,10 @@ class Launcher(Component, ABC):
     restarts: Annotated[int, Field(ge=0)] = 0
     """How many times to resume after a crash."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """Environment variables for every stage. They are recorded in config.yaml: no secrets."""
+    """Environment variables for the processes that it starts. They are recorded: no secrets."""
+
+    submits: ClassVar[bool] = False
+    """Whether `launch` returns before the run ends. `state` then tells how it goes."""
 
     @abstractmethod
     def launch(self, job: Job) -> int:
@@ -42,14 +51,28 @@ class Launcher(Component, ABC):
         """What the ranks will run on, if that isn't this machine."""
         return None
 
-    def state(self, folder: RunFolder) -> str | None:
+    def replica(self) -> int | None:
+        """If something started several copies of this command, which this is, counted from 0.
+
+        `launch` then gets a job that is not checked yet, and calls `Job.check` on copy 0.
+        """
+        return None
+
+    def examine(self, examination: Examination) -> int:
+        """For `treadle doctor`: have `examination.run` called where the ranks would run."""
+        raise Refused(f"launcher: {type(self).__name__} does not support `treadle doctor`.")
+
+    @classmethod
+    def state(cls, folder: RunFolder) -> str | None:
         """`queued`, `running` or `failed`, if a scheduler knows more than the folder does."""
         return None
 
-    def cancel(self, folder: RunFolder) -> bool:
+    @classmethod
+    def cancel(cls, folder: RunFolder) -> bool:
         """Stop a run that a scheduler holds, and say whether there was one."""
         return False
 
-    def run_on_nodes(self, command: Sequence[str], folder: str) -> int:
-        """For `treadle doctor`: run `command` once on each node, with the rendezvous set up."""
-        raise NotImplementedError
+    @classmethod
+    def logs(cls, folder: RunFolder) -> list[Path]:
+        """The files that `treadle logs` follows, in the order of the stages."""
+        return [folder.log(0)]

@@ -35,6 +35,12 @@ def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
                     assumed_shape=plan.shape,
                 )
             )
+            if other is not plan:
+                vars(other).update(
+                    vocab_size=plan.vocab_size, network=plan.network
+                )  # Slow to build.
+            if other.layout.offload and plan.hardware.kind == "cpu":
+                continue
             if any(finding.level == "error" for finding in other.strategy.check(other)):
                 continue
             size = plan.micro_batch
@@ -47,6 +53,19 @@ def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
                 size //= 2
         except Refused:
             continue
+    return None
+
+
+def more_devices(plan: Plan) -> list[str] | None:
+    """The same, on the fewest more GPUs that will do: up to 8 on a node, and then more nodes."""
+    nodes, devices = plan.shape
+    while plan.hardware.kind == "cuda" and nodes <= 256:
+        nodes, devices = (nodes, min(8, 2 * devices)) if devices < 8 else (2 * nodes, devices)
+        if (found := fitting_overrides(plan.replace(assumed_shape=(nodes, devices)))) is not None:
+            return [f"launcher.nodes={nodes}"] * (nodes > 1) + [
+                f"launcher.devices={devices}",
+                *found,
+            ]
     return None
 
 

@@ -1,82 +1,80 @@
 """Runs a job on this machine."""
 
-import contextlib
+from __future__ import annotations
+
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from treadle import Finding, Job, Launcher, Plan
+from treadle import Finding, Hardware, Job, Launcher, Plan, Refused
+from treadle_plugins.launchers import platforms
+from treadle_plugins.launchers.attempts import run_stages
+from treadle_plugins.launchers.external import External
 from treadle_plugins.launchers.processes import Outcome, run_ranks
+
+if TYPE_CHECKING:
+    from treadle import Examination
 
 log = logging.getLogger("treadle")
 
 
 @dataclass(kw_only=True)
 class Local(Launcher):
-    """Prepares the data, then starts one process for each device of this machine."""
+    """Prepares the data, then starts one process for each device of this machine.
+
+    Under torchrun, srun or a container platform it hands over to `external`.
+    """
+
+    def replica(self) -> int | None:
+        return External().replica()
+
+    def shape(self, hardware: Hardware) -> tuple[int, int]:
+        return (self._external() or super()).shape(hardware)
 
     def check(self, plan: Plan) -> Iterator[Finding]:
-        hardware, (nodes, devices) = plan.hardware, plan.shape
-        if plan.assumed_hardware is not None:
-            return
-        if nodes > 1:
-            message = "the local launcher has only this machine."
-            yield Finding("error", "launcher.nodes", message, "launcher=slurm")
-        if hardware.kind == "cuda" and devices > hardware.count:
-            message = f"{devices} are asked for, but this machine has {hardware.count} GPU(s)."
-            yield Finding(
-                "error", "launcher.devices", message, f"launcher.devices={hardware.count}"
-            )
+        if external := self._external():
+            yield from external.check(plan)
+        elif plan.hardware.origin == "detected":
+            yield from self._shortfalls(plan.hardware)
 
     def launch(self, job: Job) -> int:
+        if external := self._external():
+            return external.launch(job)
         if job.dry_run:
             log.info(f"Would run {job.plan.world_size} × {shlex.join(job.command('train'))}")
             return 0
-        job.refuse_if_running()
-        job.prepare()
-        if not job.remaining_stages():
-            if "train" in job.config.run.stages:
-                log.info("This run is already finished, so there is nothing to do.")
-            return 0
-        with job.hold():
-            job.record()
-            for stage in job.remaining_stages():
-                if stage == "train":
-                    status = self._train(job)
-                else:
-                    status = run_ranks(job.command(stage), 1, job.environment()).status
-                if status:
-                    return status
-        return 0
 
-    def _train(self, job: Job) -> int:
-        for attempt in range(self.restarts + 1):
-            if attempt:
-                log.info(f"Restarting ({attempt} of {self.restarts}).")
-                job.record()
-            outcome = run_ranks(job.command("train"), job.plan.world_size, job.environment())
-            if outcome.status in (1, 2):
-                _report(job, outcome)
-            if not outcome.crashed:
-                break
-        return outcome.status
+        def start(command: Sequence[str], environment: Mapping[str, str]) -> Outcome:
+            return run_ranks(command, job.plan.world_size, environment, job.rank_errors)
 
+        return run_stages(job, start, self.restarts)
 
-def _report(job: Job, outcome: Outcome) -> None:
-    """Print the error that began the failure last, after any that followed from it."""
-    errors = job.rank_errors()
-    if outcome.killed:
-        rank, name = outcome.killed
-        hint = " The system does that when it runs out of memory." if name == "SIGKILL" else ""
-        message = f"rank {rank} was killed by {name}.{hint}"
-    elif errors:
-        for error in errors[1:]:
-            if error.hang:
-                log.info(f"rank {error.rank}: {error.text}")
-        message = f"rank {errors[0].rank}: " * (job.plan.world_size > 1) + errors[0].text
-    else:
-        message = f"Training failed. See {job.folder.logs}"
-    log.error(message)
-    with contextlib.suppress(OSError):
-        job.mark_failed(message.splitlines()[-1])
+    def examine(self, examination: Examination) -> int:
+        if external := self._external():
+            return external.examine(examination)
+        hardware = Hardware.detect()
+        if found := [str(finding) for finding in self._shortfalls(hardware)]:
+            raise Refused("\n".join(found))
+        # One process on a CPU would have nobody to talk to.
+        ranks = 2 if (self.devices, hardware.kind) == ("auto", "cpu") else self.shape(hardware)[1]
+        return examination.run(lambda command, env: run_ranks(command, ranks, env).status)
+
+    def _external(self) -> External | None:
+        if platforms.detect() is None:
+            return None
+        return External(
+            devices=self.devices, nodes=self.nodes, restarts=self.restarts, env=self.env
+        )
+
+    def _shortfalls(self, hardware: Hardware) -> Iterator[Finding]:
+        nodes, devices = self.shape(hardware)
+        if nodes > 1:
+            message = "the local launcher has only this machine."
+            fix = f"launcher=slurm launcher.nodes={nodes}"
+            yield Finding("error", "launcher.nodes", message, fix)
+        if hardware.kind == "cuda" and devices > hardware.count:
+            message = f"{devices} are asked for, but this machine has {hardware.count} GPU(s)."
+            fix = f"launcher.devices={hardware.count}"
+            yield Finding("error", "launcher.devices", message, fix)

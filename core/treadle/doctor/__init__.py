@@ -1,0 +1,1 @@
+"""Tests machines with real collectives, and explains failures from their logs."""
