@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from treadle.contracts.schedule import Schedule
     from treadle.contracts.strategy import Engine, Layout, Strategy
     from treadle.contracts.tokenizer import Codec, SpecialIds, Tokenizer
+    from treadle.doctor.examination import Examination
     from treadle.errors import Failed, Refused, TreadleError, did_you_mean, import_extra
     from treadle.hardware import Hardware
     from treadle.job import Job
@@ -65,6 +66,7 @@ _HOMES = {
     "contracts.schedule": "Schedule",
     "contracts.strategy": "Engine Layout Strategy",
     "contracts.tokenizer": "Codec SpecialIds Tokenizer",
+    "doctor.examination": "Examination",
     "errors": "Failed Refused TreadleError did_you_mean import_extra",
     "hardware": "Hardware",
     "job": "Job",
@@ -76,7 +78,8 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 
 __all__ = [
     "API_VERSION", "Callback", "Checkpoints", "Codec", "Component", "Config", "Context", "Dataset",
-    "Engine", "Example", "Failed", "Finding", "FitSample", "Hardware", "Job", "Launcher", "Layout",
+    "Engine", "Examination", "Example",
+    "Failed", "Finding", "FitSample", "Hardware", "Job", "Launcher", "Layout",
     "LocalPath", "Model", "Objective", "Operational", "Optimizer", "PathOrName", "Plan", "Prepared",
     "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples", "SavedCheckpoint", "Schedule",
     "SpecialIds", "Split", "StoreInfo", "Strategy", "Tokenizer", "Train", "TreadleError", "Update",

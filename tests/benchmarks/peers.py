@@ -5,22 +5,14 @@ own model, loss and compilation run on random tokens with no data loading or log
 it. Weights and AdamW are fp32, arithmetic is bf16, and gradients are clipped.
 """
 
-import fcntl
 import json
 import os
-import statistics
 import sys
 import time
 
 import torch
 from shapes import SHAPES
-
-WARM_STEPS, TIMED_STEPS = 2, 5
-
-
-def wait_for_turn():
-    if lock := os.environ.get("GPU_LOCK"):
-        fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT), fcntl.LOCK_EX)
+from turns import wait_for_turn
 
 
 def transformers_gpt(shape):
@@ -87,23 +79,21 @@ def main(peer, shape_name, micro_batch):
     is_titan = package == "torchtitan"
     model, loss = torchtitan_llama(shape, variant) if is_titan else transformers_gpt(shape)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    rates = []
-    for _ in range(WARM_STEPS + TIMED_STEPS):
-        size = (shape.step_tokens // shape.seq_len, shape.seq_len + 1)
-        batches = torch.randint(shape.vocab, size, device="cuda").split(int(micro_batch))
-        batches = [(b[:, :-1].contiguous(), b[:, 1:].contiguous()) for b in batches]
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for tokens, targets in batches:
+    size = (3 * shape.interval, shape.step_tokens // shape.seq_len, shape.seq_len + 1)
+    for step, rows in enumerate(torch.randint(shape.vocab, size, device="cuda")):
+        if step == shape.interval:
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+        for batch in (batches := rows.split(int(micro_batch))):
             with torch.autocast("cuda", torch.bfloat16, enabled=variant != "fsdp"):
-                share = loss(tokens, targets) / len(batches)
+                share = loss(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()) / len(batches)
             share.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        torch.cuda.synchronize()
-        rates.append(shape.step_tokens / (time.perf_counter() - began))
-    rate, peak = statistics.median(rates[WARM_STEPS:]), torch.cuda.max_memory_allocated() / 2**30
+    torch.cuda.synchronize()
+    rate = 2 * shape.interval * shape.step_tokens / (time.perf_counter() - began)
+    peak = torch.cuda.max_memory_allocated() / 2**30
     print(json.dumps({"tokens_per_s": round(rate), "peak_gib": round(peak, 1)}), flush=True)
     os._exit(0)
 

@@ -1,7 +1,7 @@
 """Times Treadle and its fastest peers on one GPU: `speed.py CORPUS [--only PATTERN]`.
 
 Treadle runs through `treadle train`, on CORPUS, with its data loading and logging. Each figure is
-the median of five steps after two of warm-up; one more step is profiled. The peers need
+the mean over two log intervals after one of warm-up; one more step is profiled. The peers need
 transformers, torchtitan==0.2.2 and torchao. All runs start together and take turns on the card.
 """
 
@@ -38,7 +38,16 @@ RUNS = {
     "llama-8b-8l fp8 peer": ("llama-8b-8l", 1, "torchtitan+fp8"),
     "llama-8b-8l fsdp": ("llama-8b-8l", 2, []),
     "llama-8b-8l fsdp peer": ("llama-8b-8l", 1, "torchtitan+fsdp"),
-    "llama-8b lean": ("llama-8b", 4, ["optimizer=lean_adamw", "train.recompute=selective"]),
+    "llama-8b lean": ("llama-8b", 2, ["optimizer=lean_adamw"]),
+    "llama-1b fsdp saving": (
+        "llama-1b",
+        16,
+        ["+callbacks.save={_target_:treadle_recipe.SaveOnce}"],
+    ),
+    "gpt3-126m selective": ("gpt3-126m", 32, ["train.recompute=selective"]),
+    "gpt3-126m full": ("gpt3-126m", 64, ["train.recompute=full"]),
+    "llama-1b selective": ("llama-1b", 16, ["train.recompute=selective"]),
+    "llama-1b full": ("llama-1b", 32, ["train.recompute=full"]),
 }
 
 
@@ -60,12 +69,14 @@ def result(run, folder):
         lines = folder.with_suffix(".log").read_text().splitlines()
         return json.loads(next(line for line in lines if line.startswith('{"tokens_per_s"')))
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    timed = rows[2:7]
+    timed = rows[1:3]
     return {
-        "tokens_per_s": round(statistics.median(row["perf/tokens_per_s"] for row in timed)),
-        "mfu": round(statistics.median(row.get("perf/mfu", 0) for row in timed), 3),
+        "tokens_per_s": round(statistics.harmonic_mean(row["perf/tokens_per_s"] for row in timed)),
+        "mfu": round(statistics.harmonic_mean(row.get("perf/mfu", 0) for row in timed), 3),
         "peak_gib": round(timed[-1]["perf/peak_gib"], 1),
-        "steps": [round(row["perf/tokens_per_s"]) for row in rows],
+        "intervals_s": [
+            round(rows[0]["train/tokens"] / r["perf/tokens_per_s"], 2) for r in rows[:3]
+        ],
         "loss": round(rows[-1]["train/loss"], 3),
         **json.loads((folder / "kernels.json").read_text()),
     }
@@ -105,6 +116,7 @@ def main():
         figures = (
             found.get("error") or f"{found['tokens_per_s']:,} tokens/s, {found['peak_gib']} GiB"
         )
+        figures += f" (predicted {found['predicted_gib']})" if "predicted_gib" in found else ""
         print(f"{name}: {figures}" + (f"; ms a step: {kinds}" if kinds else ""), flush=True)
         if options.out:
             options.out.write_text(json.dumps(results, indent=1))

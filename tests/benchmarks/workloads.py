@@ -4,20 +4,19 @@ The environment variable WORKLOAD chooses the shape.
 """
 
 import collections
-import fcntl
 import json
 import os
 import re
 from dataclasses import dataclass
 
 from shapes import SHAPES
+from turns import FSDP2InTurn, SingleInTurn
 
 from treadle import Callback, Recipe, Train, conf
 from treadle_plugins.datasets import Text
 from treadle_plugins.models import GPT, Llama
 from treadle_plugins.optimizers import AdamW
 from treadle_plugins.schedules import Constant
-from treadle_plugins.strategies import FSDP2, Single
 from treadle_plugins.tokenizers import HF
 
 shape = SHAPES[os.environ.get("WORKLOAD", "gpt3-126m")]
@@ -40,29 +39,12 @@ class Widened(HF):
         return codec
 
 
-class TakingTurns:
-    """Lets many runs start together, and then has each wait until it has the card to itself."""
-
-    def build(self, root, plan, fabric):
-        if lock := os.environ.get("GPU_LOCK"):
-            fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT), fcntl.LOCK_EX)
-        return super().build(root, plan, fabric)
-
-
-class SingleInTurn(TakingTurns, Single):
-    pass
-
-
-class FSDP2InTurn(TakingTurns, FSDP2):
-    pass
-
-
 KINDS = {
     "attention": r"sdpa|flash|fmha|cudnn|flex|^triton_tem",
     "matmul": r"nvjet|gemm|cutlass|cublas",
-    "loss": r"^_kernel|_loss_kernel",
+    "loss": r"_loss_kernel",
     "optimizer": r"multi_tensor|FusedAdam|_adamw",
-    "compiled elementwise": r"^triton_",
+    "elementwise": r"^triton_|_rotary_kernel|_swiglu_kernel",
 }
 
 
@@ -87,7 +69,20 @@ class KernelTimes(Callback):
                     kinds[kind] += ms
                     kernels.append((round(ms, 2), event.count, event.key[:150]))
             times = {"kinds": kinds, "kernels": sorted(kernels, reverse=True)}
+            times["predicted_gib"] = round(ctx.plan.memory().total / 2**30, 1)
             (ctx.folder.path / "kernels.json").write_text(json.dumps(times))
+
+
+@dataclass(kw_only=True)
+class SaveOnce(Callback):
+    """Saves at the start of the second timed interval, which then shows what a save costs."""
+
+    def on_start(self, ctx):
+        ctx.expect_saves()
+
+    def on_step_end(self, ctx):
+        if ctx.step == 2 * shape.interval:
+            ctx.request_save()
 
 
 sizes = {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "ffn": shape.ffn}
@@ -102,10 +97,10 @@ recipe = Recipe(
     strategy=conf(FSDP2InTurn if os.environ.get("WORKLOAD_FSDP") else SingleInTurn)(),
     callbacks={"checkpoint": None, "kernels": conf(KernelTimes)()},
     train=Train(
-        steps=8,
+        steps=3 * shape.interval + 1,
         seq_len=shape.seq_len,
         global_batch=shape.step_tokens // shape.seq_len,
-        log_every=1,
+        log_every=shape.interval,
         eval_tokens=0,
     ),
 )

@@ -21,6 +21,9 @@ OverridesArgument: TypeAlias = Annotated[
     typer.Argument(metavar="[OVERRIDE]...", help="Such as optimizer.lr=1e-3 or model=gpt."),
 ]
 RunArgument: TypeAlias = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+LockedOption: TypeAlias = Annotated[
+    bool, typer.Option("--locked", help="Refuse unless all matches the recipe's lock file.")
+]
 JsonOption: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from treadle.cli.arguments import JsonOption, OverridesArgument, RecipeArgument, print_json
+from treadle.cli.arguments import (
+    JsonOption,
+    LockedOption,
+    OverridesArgument,
+    RecipeArgument,
+    print_json,
+)
+from treadle.loop import signals
 
 if TYPE_CHECKING:
     from treadle.job import Job
@@ -26,17 +33,29 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and write any job scripts, but start nothing.")
     ] = False,
+    locked: LockedOption = False,
 ) -> None:
     """Check a recipe, prepare its data, and train or resume."""
-    from treadle.api import launch
+    with signals.interrupting():
+        from treadle.api import launch
+
+        job = _job(recipe, overrides, locked, dry_run)
+        status = launch(job)
+    if status == 0 and job.is_main and not dry_run and job.folder.state() == "done":
+        _print_ending(job, recipe)
+    raise typer.Exit(status)
+
+
+def _job(recipe: str, overrides: list[str] | None, locked: bool, dry_run: bool = False) -> Job:
     from treadle.config.resolved import Config
     from treadle.job import Job
 
     job = Job(Config.resolve(recipe, overrides or ()), dry_run=dry_run)
-    status = launch(job)
-    if status == 0 and os.environ.get("RANK", "0") == "0" and job.folder.state() == "done":
-        _print_ending(job, recipe)
-    raise typer.Exit(status)
+    if locked:
+        from treadle.provenance import lock
+
+        lock.enforce(job, recipe)
+    return job
 
 
 def _print_ending(job: Job, recipe: str) -> None:
@@ -64,17 +83,17 @@ def prepare(
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Do only share I of N, counted from 0.")
     ] = None,
+    locked: LockedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Fit the tokenizer and encode the data into the cache."""
-    from treadle.config.resolved import Config
-    from treadle.job import Job
-    from treadle.stages import parse_shard
+    with signals.interrupting():
+        from treadle.stages import parse_shard
 
-    share = parse_shard(shard) if shard is not None else None
-    job = Job(Config.resolve(recipe, overrides or ()))
-    job.check(slots=("data", "tokenizer"))
-    job.prepare_data(share)
+        share = parse_shard(shard) if shard is not None else None
+        job = _job(recipe, overrides, locked)
+        job.check(slots=("data", "tokenizer"))
+        job.prepare_data(share)
     assert job.plan.prepared is not None
     stores = job.plan.prepared.stores
     if as_json:

@@ -115,10 +115,8 @@ class Type:
             value = value if scalar_allowed else [value]
         if isinstance(value, bool) and self.members and not {bool, Any, object} & {*self.members}:
             raise Refused(f"{key}: expected {self}, but got {str(value).lower()}.")
-        settings = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
         try:
-            adapter: Any = pydantic.TypeAdapter(list[self.annotation], config=settings)  # type: ignore[name-defined]
-            return adapter.validate_python([value])[0]
+            return _adapter(self.annotation).validate_python([value])[0]
         except pydantic.PydanticUserError:
             return value  # An annotation that pydantic can't read checks nothing.
         except pydantic.ValidationError as error:
@@ -141,6 +139,21 @@ class Type:
             return "path" if is_path else str(getattr(member, "__name__", member))
 
         return " | ".join([*dict.fromkeys(map(spell, self.members))] + ["null"] * self.optional)
+
+
+_adapters: dict[int, tuple[Any, Any]] = {}
+
+
+def _adapter(annotation: Any) -> Any:
+    """Cached by identity: annotations may be unhashable, and `int | float == float | int`."""
+    if id(annotation) not in _adapters:
+        settings = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+        # In a list, because pydantic takes no settings for a dataclass at the top.
+        adapter: Any = pydantic.TypeAdapter(
+            types.GenericAlias(list, (annotation,)), config=settings
+        )
+        _adapters[id(annotation)] = (annotation, adapter)
+    return _adapters[id(annotation)][1]
 
 
 @dataclass(frozen=True)

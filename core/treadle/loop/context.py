@@ -57,7 +57,7 @@ class Context:
 
     @property
     def is_log_step(self) -> bool:
-        """Whether this step reads its results from the device anyway, so that more reads are free."""
+        """Whether this step reads results from the device anyway, so that more reads are free."""
         every = (self.plan.train.log_every, self.plan.eval_every)
         return self.step == self.steps or any(n and self.step % n == 0 for n in every)
 
@@ -69,7 +69,8 @@ class Context:
         """Record a piece of text, such as a sample, and pass it to each callback's `on_text`."""
         if self.is_main:
             self.check_writable()
-            rows.append(self.folder.texts_file, {"step": self.step, "name": name, "text": text})
+            row = {"step": self.step, "name": name, "text": text}
+            rows.append(self.folder.texts_file, row, self.check_writable)
         self._trainer.call("on_text", name, text)
 
     def say(self, message: str) -> None:
@@ -103,8 +104,5 @@ class Context:
         """Continue `prompt` with the present weights. All ranks call this together."""
         from treadle.loop.sampling import continue_text
 
-        with self.unhurried():
-            device = self.fabric.device
-            return continue_text(
-                self.engine, self.plan, device, prompt, max_tokens, temperature, top_k
-            )
+        engine, device = self.engine, self.fabric.device
+        return continue_text(engine, self.plan, device, prompt, max_tokens, temperature, top_k)

@@ -62,7 +62,7 @@ class Trainer:
             with self.watchdog.excused():
                 resumed = restore(self)
                 self._begin()
-            if not resumed:
+            if not resumed and not self.peers.max([signals.received()])[0]:
                 self._validate()
                 self._write_row()
             stopped_by = 0 if ctx.finished else self._train()
@@ -112,7 +112,7 @@ class Trainer:
             if ctx.finished or stopped_by:
                 self.saver.finish()
                 return stopped_by
-            if validated:
+            if "val/loss" in ctx.metrics:
                 self.meter.restart(ctx.tokens)
         return 0
 
@@ -184,7 +184,9 @@ class Trainer:
         if ctx.metrics:
             if ctx.is_main:
                 self.lease.check()
-                rows.append(self.folder.metrics_file, {"step": ctx.step, **ctx.metrics})
+                rows.append(
+                    self.folder.metrics_file, {"step": ctx.step, **ctx.metrics}, self.lease.check
+                )
             self.call("on_log")
 
     def _agree(self) -> tuple[int, bool, bool]:
@@ -209,10 +211,11 @@ class Trainer:
 
     def _diverged(self, what: str) -> None:
         self.saver.finish()
+        branch = f"; to go on from a checkpoint, add run.parent={self.folder.path}"
         raise Failed(
             f"{what} is not finite, so the run has stopped. No checkpoint is affected. Try a lower "
-            "optimizer.lr or a longer schedule.warmup; to go on from a checkpoint, add "
-            f"run.parent={self.folder.path}"
+            "optimizer.lr or a longer schedule.warmup"
+            + (branch if self.folder.checkpoints.list() else ".")
         )
 
     def call(self, hook: str, *arguments: Any) -> None:
@@ -222,6 +225,7 @@ class Trainer:
     def _begin(self) -> None:
         ctx = self.ctx
         if ctx.is_main:
+            self.lease.check()
             manifest.record_attempt(self.folder, self.plan, ctx.step)
             self.folder.update_status(state="running", step=ctx.step, steps=ctx.steps, message="")
         self._seed(0)

@@ -105,8 +105,6 @@ class _FusedLoss(torch.autograd.Function):
         bias_sum = torch.zeros_like(bias, dtype=torch.float32) if bias is not None else None
         hidden_grad = torch.empty_like(hidden, memory_format=torch.contiguous_format)
         losses, factors = torch.empty_like(weights), weights * (scale * ranks)
-        start, valid = head.rows
-        local_targets = targets - start
         # All ranks of a split must take the same chunks, though their rows differ.
         rows = chunk_rows(head.vocab_size // ranks, hidden.device.type)
         room = hidden.new_empty(min(rows, len(hidden)), len(weight))
@@ -115,13 +113,15 @@ class _FusedLoss(torch.autograd.Function):
             logits = torch.mm(hidden[part], weight.T, out=room[: len(hidden[part])])
             if bias is not None:
                 logits += bias
-            losses[part] = _to_gradient(logits, valid, local_targets[part], factors[part], head)
+            losses[part], totals = _to_gradient(logits, targets[part], head)
             if training:
-                torch.mm(logits, weight, out=hidden_grad[part])
+                scales = (factors[part] / totals)[:, None]
+                torch.mm(logits, weight, out=hidden_grad[part]).mul_(scales)
                 if weight_sum is not None:
-                    accumulate_product(weight_sum, logits.T, hidden[part])
+                    scaled = torch.mul(hidden[part], scales, out=torch.empty_like(hidden[part]))
+                    accumulate_product(weight_sum, logits.T, scaled)
                 if bias_sum is not None:
-                    bias_sum += logits.sum(0, dtype=torch.float32)
+                    accumulate_product(bias_sum[None], scales.T.to(logits.dtype), logits)
         if weight_sum is not None:
             weight_sum = None if ctx.final else weight_sum.to(weight.dtype)
         ctx.save_for_backward(hidden_grad, weight_sum, bias_sum)
@@ -135,41 +135,42 @@ class _FusedLoss(torch.autograd.Function):
         return (*gradients, None, None, None, None)
 
 
-def _to_gradient(
-    logits: Tensor, valid: int, targets: Tensor, factors: Tensor, head: Head
-) -> Tensor:
-    """Return each row's loss, and overwrite its logits with its gradient times its factor."""
+def _to_gradient(logits: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    """Overwrite each row with its loss's gradient times some number. Return losses and numbers.
+
+    Dividing by that number after the matmuls, where tensors are small, saves a pass over this one.
+    """
+    start, valid = head.rows
+    here = ((targets >= start) & (targets < start + valid))[:, None]
+    column = (targets[:, None] - start) * here
+    chosen = torch.where(here, logits.gather(1, column).float(), 0.0)[:, 0]
     if head.kernels:
         from treadle.nn import loss_kernel
 
-        if head.split is None:
-            return loss_kernel.loss_and_gradient(logits, valid, targets, factors)
-        statistics, gradient = loss_kernel.statistics, loss_kernel.gradient
+        reference, total = loss_kernel.exponentiate(logits, valid)
     else:
-        statistics, gradient = row_statistics, row_gradient
-    log_total, chosen = statistics(logits, valid, targets)
-    if head.split is not None:
-        mine = torch.stack((log_total, chosen))
+        reference, total = exponentiate(logits, valid)
+    above = chosen - reference
+    if head.split is None:
+        losses = total.log() - above
+    else:
+        mine = torch.stack((reference + total.log(), chosen))
         parts = [torch.empty_like(mine) for _ in range(head.split.group.size())]
         dist.all_gather(parts, mine, group=head.split.group)
         log_totals, chosens = torch.stack(parts, dim=1)
-        log_total, chosen = log_totals.logsumexp(0), chosens.sum(0)
-    gradient(logits, valid, targets, factors, log_total)
-    return log_total - chosen
+        log_total = log_totals.logsumexp(0)
+        losses = log_total - chosens.sum(0)
+        # Past this limit, all of this rank's probabilities round to nothing either way.
+        total = (log_total - reference).clamp(max=60).exp()
+    at_target = (above.exp() - total)[:, None].to(logits.dtype)
+    logits.scatter_(1, column, torch.where(here, at_target, logits.gather(1, column)))
+    return losses, total
 
 
-def row_statistics(logits: Tensor, valid: int, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and its target's logit, or 0 if another rank has that."""
-    here = (targets >= 0) & (targets < valid)
-    chosen = logits.gather(1, (targets * here)[:, None])[:, 0].float()
-    return logits[:, :valid].float().logsumexp(1), torch.where(here, chosen, 0.0)
-
-
-def row_gradient(
-    logits: Tensor, valid: int, targets: Tensor, factors: Tensor, log_total: Tensor
-) -> None:
-    here = (targets >= 0) & (targets < valid)
-    gradient = logits.float().sub_(log_total[:, None]).exp_()
-    gradient[:, valid:] = 0
-    gradient.scatter_add_(1, (targets * here)[:, None], -here.float()[:, None])
-    torch.mul(gradient, factors[:, None], out=logits)
+def exponentiate(logits: Tensor, valid: int) -> tuple[Tensor, Tensor]:
+    """Overwrite each row with exp(row - reference). Return the references and the rows' sums."""
+    wide = logits.float()
+    wide[:, valid:] = -torch.inf
+    reference = wide.amax(1).clamp(min=-1e30)
+    logits.copy_(wide.sub_(reference[:, None]).exp_())
+    return reference, wide.sum(1)

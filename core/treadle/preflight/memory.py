@@ -57,7 +57,7 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     weights, gradients = owned * master, owned * master
     tokens = micro_batch * plan.train.seq_len / layout.cp
     loss = min(tokens, chunk_rows(int(rows), hardware.kind)) * rows * working
-    loss *= 1 if plan.compile and hardware.kind == "cuda" else 1 + 12 / working
+    loss *= 1 if plan.compile and hardware.kind == "cuda" else 1 + 4 / working * (working == 2)
     if layout.gathers:
         # Outside the blocks weights stay gathered; two blocks are at a time.
         outside, block = count - sum(sizes) / layout.stages, max(sizes, default=0)

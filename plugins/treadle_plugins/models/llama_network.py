@@ -21,6 +21,7 @@ from treadle.nn import (
     padded,
 )
 from treadle_plugins.models.initialization import initialize_transformer
+from treadle_plugins.models.llama_ops import rotate, split_and_rotate, split_heads, swiglu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,21 +73,15 @@ class RMSNorm(nn.Module):
         return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn the pairs (i, i + half) of each head. As index arithmetic, it compiles to no copies."""
-    halves = x.unflatten(-1, (2, -1)).float()
-    return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(x.dtype)
-
-
 class Block(nn.Module):
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
-        self.qkv_sizes, self.ffn_group = shape.qkv.sizes, shape.gate_up.sizes[0]
-        self.head_width = shape.head_width
+        self.group_shape = (shape.heads // shape.kv_heads + 2, shape.head_width)
+        self.ffn_group = shape.gate_up.sizes[0]
         self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
-        self.qkv = nn.Linear(shape.width, sum(self.qkv_sizes) * shape.kv_heads, shape.qkv_bias)
-        self.q_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.qkv = nn.Linear(shape.width, sum(shape.qkv.sizes) * shape.kv_heads, shape.qkv_bias)
+        self.q_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else None
+        self.k_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else None
         self.attention = Attention(dropout=shape.dropout)
         self.out = nn.Linear(shape.heads * shape.head_width, shape.width, bias=False)
         self.ffn_norm = RMSNorm(shape.width, shape.norm_eps)
@@ -95,14 +90,15 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask) -> Tensor:
         # Sizes are read off the tensors, which are smaller under tensor parallelism.
-        groups = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, sum(self.qkv_sizes)))
-        q, k, v = groups.split(self.qkv_sizes, dim=-1)
-        q = q.unflatten(-1, (-1, self.head_width)).flatten(2, 3)
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        groups = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, *self.group_shape))
+        if self.q_norm is None or self.k_norm is None:
+            q, k, v = split_and_rotate(groups, cos, sin)
+        else:
+            q, k, v = split_heads(groups)
+            q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         x = x + self.out(self.attention(q, k, v, mask).flatten(2))
         groups = self.gate_up(self.ffn_norm(x)).unflatten(-1, (-1, 2 * self.ffn_group))
-        gate, up = groups.chunk(2, dim=-1)
-        return x + self.down((functional.silu(gate) * up).flatten(2))  # type: ignore[no-any-return]
+        return x + self.down(swiglu(groups).flatten(2))  # type: ignore[no-any-return]
 
 
 class LlamaNetwork(Network):
@@ -139,8 +135,7 @@ class LlamaNetwork(Network):
 
     def forward(self, batch: Batch) -> Output:
         angles = batch.positions[..., None].float() * self._frequencies(batch.tokens.device)
-        cos = angles.cos()[:, :, None, None]
-        sin = torch.stack((-angles.sin(), angles.sin()), dim=2)[:, :, None]
+        cos, sin = angles.cos(), angles.sin()
         mask = attention_mask(batch, self.get_submodule("blocks.0.attention"))  # type: ignore[arg-type]
         x = self.embedding(batch.tokens)
         for block in self.blocks:

@@ -60,16 +60,26 @@ def test_logits_leave_out_the_padding():
     torch.testing.assert_close(logits, hidden @ weight[:100].T)
 
 
+def test_a_target_far_below_the_largest_logit_has_an_exact_loss():
+    weight = torch.zeros(128, 1)
+    weight[5], weight[90] = -150, 150
+    hidden = torch.ones(1, 1, requires_grad=True)
+    value = Head(weight=weight, vocab_size=100).cross_entropy(
+        hidden, torch.tensor([5]), torch.ones(1)
+    )
+    value.backward()
+    assert (value.item(), hidden.grad.item()) == (300, 300)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("valid", [0, 20_000, 20_096])
-def test_kernels_for_a_divided_vocabulary_match_their_twins(valid):
+@pytest.mark.parametrize("slope", [0, 0.02])  # Rising logits make the kernel go back and rescale.
+def test_the_kernel_matches_its_twin(valid, slope):
     from treadle.nn import loss_kernel
 
-    logits = torch.randn(64, 20_096, device="cuda") * 5
-    targets = torch.randint(-20_000, 40_000, (64,), device="cuda")
-    expected = loss.row_statistics(logits, valid, targets)
-    torch.testing.assert_close(loss_kernel.statistics(logits, valid, targets), expected)
-    factors, log_total, twin = torch.rand(64, device="cuda"), logits.logsumexp(1), logits.clone()
-    loss.row_gradient(twin, valid, targets, factors, log_total)
-    loss_kernel.gradient(logits, valid, targets, factors, log_total)
-    torch.testing.assert_close(logits, twin)
+    logits = torch.randn(64, 20_096, device="cuda") * 5 + torch.arange(20_096).cuda() * slope
+    results = []
+    for exponentiate in (loss.exponentiate, loss_kernel.exponentiate):
+        reference, total = exponentiate(powers := logits.clone(), valid)
+        results.append((reference + total.log(), powers / total.clamp(min=1e-30)[:, None]))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)

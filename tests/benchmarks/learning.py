@@ -1,0 +1,75 @@
+"""What the fast paths do to the loss, on one GPU: `learning.py precision|muon CORPUS [OVERRIDE...]`.
+
+`precision` trains GPT-3 126M for 300 steps in eager fp32, tuned bf16 and FP8. `muon` gives AdamW
+and Muon three learning rates each, and Muon three fifths of the steps.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from treadle import RunFolder
+
+SHORT = ["gpt3_126m", "model.dropout=0", "train.steps=300", "train.global_batch=4"]
+SHORT += ["data.split=99,1", "schedule.warmup=100", "optimizer.lr=3e-4"]
+TIMED = ["gpt3_126m_muon", "strategy={_target_:turns.SingleInTurn}"]
+RUNS = {
+    "precision": {
+        "fp32": [*SHORT, "train.precision=fp32", "train.compile=false"],
+        "bf16": SHORT,
+        "fp8": [*SHORT, "train.precision=fp8"],
+    },
+    "muon": {
+        f"{optimizer} {lr}": [*TIMED, f"optimizer={optimizer}", f"optimizer.lr={lr}", length]
+        for optimizer, length, rates in (
+            ("adamw", "train.steps=400", (3e-4, 6e-4, 1.2e-3)),
+            ("muon", "train.steps=240", (1e-3, 2e-3, 4e-3)),
+        )
+        for lr in rates
+    },
+}
+
+
+def main(comparison, corpus, *overrides):
+    shared = [f"data.paths={corpus}", "train.eval_every=0", "train.eval_tokens=262144"]
+    shared += ["~callbacks.checkpoint", *overrides]
+    with tempfile.TemporaryDirectory() as scratch:
+        path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+        env = os.environ | {"PYTHONPATH": path, "GPU_LOCK": f"{scratch}/lock"}
+        running = {
+            name: subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "treadle",
+                    "train",
+                    *run,
+                    *shared,
+                    f"run.dir={scratch}/{name}",
+                ],
+                env=env,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            for name, run in RUNS[comparison].items()
+        }
+        for name, process in running.items():
+            output = process.communicate()[0]
+            rows = RunFolder(Path(scratch, name)).metrics()
+            print(f"{name}: {output[-1500:] if process.returncode else summary(rows)}", flush=True)
+
+
+def summary(rows):
+    """The time leaves out validation, and takes the first interval, which compiles, as the rest."""
+    timed = rows[2:]
+    tokens = (rows[-1]["train/tokens"] - rows[1]["train/tokens"]) / len(timed)
+    seconds = sum(tokens / row["perf/tokens_per_s"] for row in timed) * (1 + 1 / len(timed))
+    losses = f"validation loss {rows[0]['val/loss']:.4f} → {rows[-1]['val/loss']:.4f}"
+    return f"{losses} in {seconds:.1f} s, {rows[-1].get('perf/peak_gib', 0):.2f} GiB"
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
