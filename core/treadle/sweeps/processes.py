@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import gc
 import multiprocessing
 import os
 import signal
@@ -24,10 +26,12 @@ from treadle.loop import signals
 _PRELOADED = ["torch.distributed.fsdp", "torch._dynamo", "treadle.loop.trainer", __name__]
 
 
-def start(config: Config, environment: Mapping[str, str], log_file: Path) -> BaseProcess:
+def start(job: Job, environment: Mapping[str, str], log_file: Path) -> BaseProcess:
     """Do what `treadle train` would, printing to `log_file`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    homes = {type(component).__module__ for _, component in job.plan.components()}
+    installed = {p.entry_point.module for kind in registry.KINDS for p in registry.plugins(kind)}
+    context.set_forkserver_preload([*_PRELOADED, *sorted(homes & installed)])
     resource_tracker.ensure_running()  # Now, because starting it unblocks signals.
     # The server inherits the block, and so outlives a signal that is sent to the whole group.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
@@ -35,13 +39,14 @@ def start(config: Config, environment: Mapping[str, str], log_file: Path) -> Bas
         forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    plain = Config(config.tree, config.source, config.sources_in)
+    plain = dataclasses.replace(job.config)  # Without what it has built, which may not pickle.
     process = context.Process(target=_enter, args=(plain, {**os.environ, **environment}, log_file))
     process.start()
     return process
 
 
 def _enter(config: Config, environment: dict[str, str], log_file: Path) -> None:
+    gc.freeze()  # Or the first collection would copy every page of the server's.
     descriptor = os.open(log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

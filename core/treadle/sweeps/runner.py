@@ -91,7 +91,7 @@ class Runner:
                 return
             active = self._active[trial] = _Active(job)
             if not is_under_way(job.folder):
-                active.process = processes.start(job.config, environment, self._log_of(job))
+                active.process = processes.start(job, environment, self._log_of(job))
                 active.launched = True
                 if self._signal and active.process.pid:  # It came while the process was starting.
                     os.kill(active.process.pid, self._signal)

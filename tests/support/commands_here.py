@@ -1,0 +1,34 @@
+"""The `treadle` command, run inside the test's own process."""
+
+import contextlib
+import io
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from treadle import cli
+
+
+@dataclass
+class Ended:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def treadle(*arguments, expect=0):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as leaving,
+    ):
+        cli.main([str(argument) for argument in arguments])
+    ended = Ended(leaving.value.code, out.getvalue(), err.getvalue())
+    assert ended.status == expect, ended.out + ended.err
+    return ended
