@@ -54,7 +54,7 @@ class Model(Component, ABC):
         """After `prepare`, keep in the run whatever `build` and `export` read from elsewhere."""
 
     def load(self, folder: Path) -> Self:
-        """This model, reading what `save` wrote instead of the originals. `folder` may be absent."""
+        """This model, reading what `save` wrote and not the originals. `folder` may be absent."""
         return self
 
     def starting_weights(self, network: Network, codec: Codec) -> Weights | None:
@@ -62,5 +62,5 @@ class Model(Component, ABC):
         return None
 
     def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
-        """Write model and tokenizer into an empty folder, for other programs. `network` is on meta."""
+        """Write model and tokenizer into an empty folder for other programs. `network` is meta."""
         raise Refused(f"model: {type(self).__name__} does not implement export().")

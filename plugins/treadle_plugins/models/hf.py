@@ -34,8 +34,8 @@ _UNSUPPORTED = {
 class HF(Pretrainable):
     """Any other causal or masked language model of transformers, run by transformers' own code.
 
-    It works with `single`, `ddp` and `fsdp2`, without tensor or context parallelism. Code that comes
-    with a model is never run. It needs the `hf` extra.
+    It works with `single`, `ddp` and `fsdp2`, without tensor or context parallelism. Code that
+    comes with a model is never run. It needs the `hf` extra.
     """
 
     architecture: str = "gpt_neox"
@@ -129,7 +129,7 @@ class HF(Pretrainable):
         if kind not in transformers.CONFIG_MAPPING:
             raise Refused(
                 f"{key}: transformers {transformers.__version__} has no model_type '{kind}', and "
-                "code that comes with a model is never run. Check the name, or upgrade transformers."
+                "code that comes with a model is never run. Check the name, or upgrade it."
             )
         config_class = transformers.CONFIG_MAPPING[kind]
         defaults = config_class()

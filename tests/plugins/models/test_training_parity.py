@@ -2,11 +2,11 @@
 
 import functools
 
-import hf_models as hf
 import pytest
-import tiny
 import torch
 
+import hf_models as hf
+import tiny
 from treadle.inference.exporting import export
 from treadle.inference.trained import Trained
 from treadle.loop.feed import Feed
@@ -55,9 +55,8 @@ def test_twenty_steps_match_a_plain_loop(kind, overrides, tmp_path):
         optimizer.step()
         losses.append(loss.item())
     ours = tiny.series(folder, "train/loss")
-    print(
-        f"largest difference in loss: {max(abs(a - b) for a, b in zip(ours, losses, strict=True)):.1e}"
-    )
+    difference = max(abs(a - b) for a, b in zip(ours, losses, strict=True))
+    print(f"largest difference in loss: {difference:.1e}")
     assert ours == pytest.approx(losses, abs=1e-4)
     assert tiny.series(folder, "train/grad_norm") == pytest.approx(norms, rel=1e-4)
 

@@ -1,13 +1,12 @@
 """Logits, tensors and token ids against transformers, on the way in and on the way out."""
 
 import json
-from pathlib import Path
 
-import hf_models as hf
 import pytest
 import torch
 import transformers
 
+import hf_models as hf
 from treadle_plugins.huggingface_files import fetch_snapshot
 from treadle_plugins.models import GPT, HF, Bert, Llama
 from treadle_plugins.models.huggingface import tensors
@@ -18,10 +17,10 @@ TEXT = "In 2024, module alu_32 (input [31:0] a) cost €1,234.50 —  naïve\n\t
 IDS = torch.randint(256, (2, 100), generator=torch.Generator().manual_seed(0))
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, tolerance=1e-4):
     difference = (ours - theirs).abs().max().item()
     print(f"largest difference in logits: {difference:.1e}")
-    assert difference <= 1e-4
+    assert difference <= tolerance
 
 
 def reload(kind, folder):
@@ -63,7 +62,14 @@ def test_real_models_in_and_out(name, kind, tmp_path):
     ids = torch.tensor([codec.encode(TEXT)])
     network = hf.load(model, codec)
     expected = hf.auto_class(kind).from_pretrained(name, dtype=torch.float32)(ids).logits
-    assert_close(hf.logits(network, ids, codec.size), expected)
+    ours = hf.logits(network, ids, codec.size)
+    if kind == "gpt2":
+        # Its logits reach 320, where two spellings of the same GELU round 1.5e-4 apart.
+        assert_close(ours, expected, 3e-4)
+        same_kernel = {"activation_function": "gelu_pytorch_tanh"}
+        assert_close(ours, hf.auto_class(kind).from_pretrained(name, **same_kernel)(ids).logits)
+    else:
+        assert_close(ours, expected)
 
     out = hf.export(model, network, codec, tmp_path / "out")
     original = hf.stored_tensors(fetch_snapshot(name, ["model.safetensors"], key="test"))
@@ -84,7 +90,7 @@ def test_real_models_in_and_out(name, kind, tmp_path):
     assert tokenizer.chat_template == theirs.chat_template
     if kind == "llama":
         assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == 2
-    Path(out / "model.safetensors").unlink()
+    (out / "model.safetensors").unlink()
 
 
 def test_rope_is_read_and_written_in_both_spellings(tmp_path):

@@ -88,7 +88,7 @@ class ConfigReader:
             self.take("cross_attention_hidden_size")
             if self.take("quantization_config"):
                 raise Refused(
-                    f"{self._said('quantization_config', False)}. Use weights that aren't quantised."
+                    f"{self._said('quantization_config', False)}. Use unquantised weights."
                 )
         known = {*self._taken, *_DESCRIPTIVE.split(), *ignored}
         left = [

@@ -31,7 +31,7 @@ _PORTS = {
 @dataclass(kw_only=True)
 class Ported(Pretrainable):
     ignore_config: Operational[tuple[str, ...]] = ()
-    """Keys of the pretrained config.json that are unknown here, and that you know to be harmless."""
+    """Keys of the pretrained config.json that are unknown here, but you know to be harmless."""
 
     _names: ClassVar[Names]
 

@@ -40,7 +40,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 class Source:
-    """With `saved`, a folder that `save` wrote, only the weights and tokenizer need the original."""
+    """With `saved`, a folder that `save` wrote, only weights and tokenizer need the original."""
 
     def __init__(self, name: str, revision: str | None, saved: Path | None = None) -> None:
         self.name, self.saved, self._revision = name, saved, revision
