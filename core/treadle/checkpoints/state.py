@@ -48,7 +48,7 @@ def flatten(value: Any, key: str, tensors: dict[str, Shard], is_first_rank: bool
             return {name: inner(child, name) for name, child in value.items()}
         pairs = [[inner(k, f"key{i}"), inner(v, i)] for i, (k, v) in enumerate(value.items())]
         return {"$": "dict", "items": pairs}
-    raise _unfit(key, f"a {type(value).__name__}")
+    raise _unfit(key, f"a value of type {type(value).__name__}")
 
 
 def _plain(value: Tensor | NDArray[Any], key: str) -> Tensor:

@@ -108,7 +108,7 @@ def _load(trainer: Trainer, checkpoint: SavedCheckpoint, as_parent: bool) -> Non
         if (was := saved.stored["callback_kinds"][name]) == kind:
             trainer.plan.callbacks[name].load_state_dict(saved.load(stored))
         else:
-            ctx.say(f"callbacks.{name} was a {was} and is now a {kind}, so it starts afresh.")
+            ctx.say(f"callbacks.{name} has changed from {was} to {kind}, so it starts afresh.")
 
 
 def _rewind(trainer: Trainer, step: int) -> None:

@@ -1,0 +1,131 @@
+"""Kills a two-rank run with SIGKILL at random moments, and compares it with an uninterrupted one.
+
+    python tests/benchmarks/soak.py [--kills 100] [--fresh 5] [--seed 0]
+
+The run has dropout, shards its state with `fsdp2`, and saves every third step. Each kill hits the
+launcher, one rank or all of them: during start-up, within a random step, or once a save has begun.
+Most attempts are forked from a process that has imported torch; `--fresh` of them are executed.
+"""
+
+import argparse
+import collections
+import contextlib
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+
+import psutil
+
+import forked
+from faulty import fault
+from resuming import TWO, Subject
+
+
+def soak(home, kills, fresh, seed, width=128, say=lambda _: None):
+    """Raises unless every restart resumes and the run ends bit-identical. Returns counts."""
+    chance, counts = random.Random(seed), collections.Counter()
+    steps = 4 * kills + 20
+    settings = [*TWO, f"train.steps={steps}", f"model.width={width}", "train.eval_every=10"]
+    run, reference = Subject(home / "killed" / "run"), Subject(home / "whole" / "run")
+    began = time.monotonic()
+    with reference.start(*settings) as command:
+        command.until(reference.metrics_file.exists)
+        start_up = time.monotonic() - began
+        assert command.wait() == 0, command.output
+    step_time = (time.monotonic() - began - start_up) / steps
+
+    saving = [*settings, "callbacks.checkpoint.every=3"]
+    executed = set(chance.sample(range(kills), fresh))
+    for kill in range(kills):
+        newest, attempts = max(run.saved(), default=0), len(_attempts(run))
+        stale = _unfinished(run)
+        moment = chance.choices(["start-up", "step", "save"], [15, 45, 40])[0]
+        victim, ahead = chance.choice(["launcher", "rank", "all"]), chance.randint(1, 7)
+        delay = chance.random() * (start_up if moment == "start-up" else step_time)
+
+        def is_time(moment=moment, attempts=attempts, goal=newest + ahead, stale=stale):
+            if len(_attempts(run)) == attempts:
+                return False
+            if run.has_struck() or (moment == "save" and _unfinished(run) - stale):
+                return True
+            return moment == "step" and _last_step(run) >= goal
+
+        # The pause keeps the run from finishing, however late a busy machine makes a kill.
+        with run.start(*saving, *fault("pause", steps - 1), fresh=kill in executed) as command:
+            if moment != "start-up":
+                command.until(is_time, poll=0.003)
+            time.sleep(delay / 4 if moment == "save" else delay)
+            victim = _kill(command, victim, chance.random())
+        assert command.poll() in (1, -signal.SIGKILL), command.output
+
+        for checkpoint in run.checkpoints.list():
+            checkpoint.verify()
+        assert max(run.saved(), default=0) >= newest
+        resumed = [attempt["step"] for attempt in _attempts(run)[attempts:]]
+        assert resumed in ([], [newest]), command.output
+        when = "before training" if not resumed else "between saves"
+        when = "during a save" if _unfinished(run) - stale else when
+        when = "at the last step" if run.has_struck() else when
+        counts.update([when, f"of {victim}", "executed" if kill in executed else "forked"])
+        say(f"{kill + 1}: from step {newest}, killed {victim} {when}")
+
+    newest = max(run.saved(), default=0)
+    run.train(*saving)
+    assert _attempts(run)[-1]["step"] == newest
+    run.assert_identical_to(reference)
+    assert [entry.name[:5] for entry in run.checkpoints.path.iterdir()] == ["step-"] * 2
+    return {"kills": kills, "steps": steps, "last resumed from": newest, **dict(counts)}
+
+
+def _kill(command, victim, which):
+    """Returns who was hit, once no process of the command is left."""
+    ranks = [child for child in command.children() if _is_rank(child, command)]
+    if victim == "rank" and len(ranks) == 2:
+        ranks[int(which * 2)].kill()
+    elif victim == "launcher":
+        os.kill(command.pid, signal.SIGKILL)
+    else:
+        victim = "all"
+        command.signal_all(signal.SIGKILL)
+    command.wait()
+    forked.until(lambda: all(map(forked.is_gone, ranks)), "the ranks to end")
+    return victim
+
+
+def _is_rank(process, command):
+    with contextlib.suppress(psutil.Error):
+        line = process.cmdline()
+        return "treadle.stage" in line or line == psutil.Process(command.pid).cmdline()
+
+
+def _attempts(run):
+    return run.manifest().get("attempts", [])
+
+
+def _unfinished(run):
+    return set(run.checkpoints.path.glob(".unfinished-*"))
+
+
+def _last_step(run):
+    lines = run.metrics_file.read_bytes().rsplit(b"\n", 2) if run.metrics_file.exists() else []
+    return json.loads(lines[-2])["step"] if len(lines) > 1 else 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--fresh", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="treadle-soak-") as scratch:
+        os.environ.update(TREADLE_CACHE=f"{scratch}/cache", OMP_NUM_THREADS="1")
+        report = soak(Path(scratch), **vars(options), say=lambda line: print(line, file=sys.stderr))
+    print(json.dumps(report, indent=1))
+    print("Every restart resumed, and the metrics and final weights are bit-identical.")
