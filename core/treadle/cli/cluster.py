@@ -12,6 +12,7 @@ import typer
 
 from treadle.cli.arguments import (
     JsonOption,
+    LockedOption,
     OverridesArgument,
     RecipeArgument,
     RunArgument,
@@ -37,6 +38,7 @@ def check(
     prepare: Annotated[
         bool, typer.Option("--prepare", help="Prepare the data first, for exact counts.")
     ] = False,
+    locked: LockedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Print a recipe's plan and its mistakes. This takes seconds and needs no GPU."""
@@ -49,6 +51,10 @@ def check(
     job = Job(
         Config.resolve(recipe, overrides or ()), hardware=Hardware.named(gpu) if gpu else None
     )
+    if locked:
+        from treadle.provenance import lock
+
+        lock.enforce(job, recipe)
     if prepare:
         job.check(slots=("data", "tokenizer"))
         job.prepare_data()

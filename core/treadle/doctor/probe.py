@@ -40,6 +40,7 @@ def main(folder: Path, seconds: float) -> int:
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable()
+    faulthandler.dump_traceback_later(600 + 4 * seconds, exit=True)  # A driver can hang, too.
     try:
         import torch
 
@@ -60,7 +61,8 @@ def main(folder: Path, seconds: float) -> int:
 def _machine() -> dict[str, Any]:
     import torch
 
-    gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     versions = {name: version(name) for name in ("treadle", "lightning")}
     versions |= {"torch": str(torch.__version__), "python": platform.python_version()}
     if torch.version.cuda:

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import shutil
 import socket
 import sys
@@ -156,7 +157,7 @@ class _Leader:
         order = {
             "round": self._round,
             "arguments": command[1:],  # Each replica has its own Python.
-            "environment": {**environment, **self._rendezvous()},
+            "environment": {**self._rendezvous(), **environment},
         }
         self._notice.update(order=order)
 
@@ -190,7 +191,10 @@ class _Leader:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = place.port or probe.getsockname()[1]
-        return {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        found = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        if address in ("127.0.0.1", "localhost") and "GLOO_SOCKET_IFNAME" not in os.environ:
+            found["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        return found
 
     @property
     def _pause(self) -> float:
