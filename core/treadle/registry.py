@@ -77,6 +77,12 @@ def plugins(kind: str) -> tuple[Plugin, ...]:
     return tuple(sorted(found, key=lambda plugin: (plugin.name, plugin.package)))
 
 
+def forget() -> None:
+    """Look again next time, as packages may have been installed."""
+    _entry_points.cache_clear()
+    plugins.cache_clear()
+
+
 def find(kind: str, name: str) -> Plugin:
     """The plugin called `name` or `package:name`."""
     package, _, bare = name.rpartition(":")

@@ -1,4 +1,4 @@
-"""Tiny settings with which the conformance kit tries the built-ins, and the recipe around a trial."""
+"""Tiny settings with which the kit tries the built-ins, and the recipe around a trial."""
 
 import json
 import struct
@@ -9,8 +9,6 @@ import numpy as np
 from treadle import Recipe, conf
 from treadle.testing import Trial, sample_documents
 from treadle_plugins import callbacks, datasets, models, optimizers, tokenizers
-
-_NO_CLUSTER = "it needs a Slurm cluster."
 
 
 def partners(causal: bool) -> Recipe:
@@ -49,7 +47,9 @@ def trials(folder: Path) -> list[Trial]:
         Trial(conf(tokenizers.Extended)(base=str(vocabulary), new_tokens=40)),
         Trial(conf(models.Llama)(layers=2, width=32, heads=4, kv_heads=2)),
         Trial(conf(models.GPT)(layers=2, width=32, heads=4)),
-        Trial(conf(callbacks.Checkpoint)(every=3, keep_best=1)),
+        Trial(conf(models.Bert)(layers=2, width=32, heads=4)),
+        Trial(conf(models.HF)(layers=2, width=32, heads=4)),
+        Trial(conf(callbacks.Checkpoint)(keep_last=None, keep_best=1)),
         Trial(conf(callbacks.EarlyStop)(min_delta=10, patience=2)),
         Trial(conf(callbacks.Profiler)(skip=1, steps=1)),
         Trial(conf(callbacks.Samples)(every=4, max_tokens=4)),

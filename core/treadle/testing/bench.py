@@ -118,7 +118,7 @@ class Bench:
                 if checkpoint.step > MIDDLE:
                     checkpoint.delete()
             if not any(not c.manifest["final"] for c in copy.checkpoints.list()):
-                raise Skip(f"the run ended by step {MIDDLE}, so there is nothing to resume.")
+                raise Skip(f"the run kept no checkpoint from step {MIDDLE} or before to resume.")
             copy.update_status(state="stopped", step=MIDDLE, stages=[])
             return self._run(name, overrides, recipe)
 

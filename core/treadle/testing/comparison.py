@@ -14,7 +14,7 @@ from treadle.checkpoints.reading import TensorFiles
 from treadle.runs.folder import RunFolder
 
 ROUNDING = 2e-4
-"""How far, relatively, a metric may move with the layout in fp32. A tensor may move ten times so."""
+"""How far, relatively, a metric may move with the layout in fp32. Tensors get ten times that."""
 BF16_ROUNDING = 5e-2
 
 

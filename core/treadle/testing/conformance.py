@@ -84,7 +84,8 @@ def _results(trial: Trial, kind: str, overrides: Sequence[str], given: bool) -> 
     with tempfile.TemporaryDirectory(prefix="treadle-kit-", ignore_cleanup_errors=True) as scratch:
         bench = Bench(trial, kind, _target_of(trial), Path(scratch))
         bench.overrides += overrides
-        bench.given = given or bool(overrides)
+        own = "" if kind == "recipe" else f"{bench.slot}."
+        bench.given = given or any(line.lstrip("+").startswith(own) for line in overrides)
         for name, check in checks.items():
             if name in trial.skip:
                 result = Result(name, "skipped", trial.skip[name])

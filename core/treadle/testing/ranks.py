@@ -17,7 +17,7 @@ from treadle.errors import Failed, Refused
 from treadle.job import Job
 from treadle.runs.folder import RunFolder
 
-_PRELOADED = ["torch.distributed.fsdp", "treadle.loop.trainer", "treadle.config.resolved"]
+_PRELOADED = ["treadle.testing.preload"]
 
 
 def spawn(

@@ -1,4 +1,4 @@
-"""Checks of a launcher. It launches from a process of its own, as it may install signal handlers."""
+"""Checks of a launcher. It launches from a process of its own, as it may handle signals."""
 
 import json
 import os
@@ -86,6 +86,8 @@ def _watched(bench: Bench) -> list[dict[str, str | None]]:
 
 
 def _launched(bench: Bench, name: str, *overrides: str) -> tuple[RunFolder, int, str]:
+    if bench.plan.launcher.submits and name != "dry" and not bench.given:
+        raise Skip("it submits jobs. To let it, give a Trial or overrides that say where.")
     job, log = bench.job(*overrides, name=name), bench.folder / f"{name}.log"
     job.check()
     [status] = spawn(_launch, 1, job.config, name, output=log, timeout=SECONDS)
@@ -95,11 +97,12 @@ def _launched(bench: Bench, name: str, *overrides: str) -> tuple[RunFolder, int,
 
 def _launch(config: Config, name: str) -> int:
     show_messages()
-    for variable in _RANK_VARIABLES if name == "watched" else ():
+    for variable in _RANK_VARIABLES:
         del os.environ[variable]
     job = on_cpu(config, Job if name == "real" else _Watched, dry_run=name == "dry")
     status = job.plan.launcher.launch(job)
-    while not status and (state := job.plan.launcher.state(job.folder)):
+    waits = job.plan.launcher.submits and not job.dry_run and not status
+    while waits and (state := job.plan.launcher.state(job.folder)):
         if state == "failed":
             return 1
         time.sleep(1)

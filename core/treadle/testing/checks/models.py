@@ -228,7 +228,7 @@ def _initial(network: Network, name: str, like: Tensor, fill: int, seed: int = 0
 
 
 def _filled(bench: Bench) -> Network:
-    """In plain torch, for evaluation. Noise keeps a layer that starts at zero from hiding others."""
+    """In plain torch. Noise keeps a layer that starts at zero from hiding others."""
     network, noise = bench.plan.build_network(), torch.Generator().manual_seed(0)
     values = {}
     for name, like in network.named_tensors().items():

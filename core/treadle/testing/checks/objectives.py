@@ -33,8 +33,8 @@ def frames_samples(bench: Bench) -> None:
         for name, array in _arrays(example).items():
             if len(array) != seq_len:
                 raise Fault(
-                    f"`{name}` has {len(array)} entries, not train.seq_len = {seq_len}. A sample at "
-                    "the end of a split is short, and must be padded."
+                    f"`{name}` has {len(array)} entries, not train.seq_len = {seq_len}. A sample "
+                    "at the end of a split is short, and must be padded."
                 )
         ids = np.concatenate((example.tokens, example.targets[example.weights != 0]))
         if ids.min() < 0 or ids.max() >= plan.vocab_size:

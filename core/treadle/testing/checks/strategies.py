@@ -1,4 +1,4 @@
-"""Checks of a strategy. It runs on two processes, unless its trial or its preflight says otherwise."""
+"""Checks of a strategy, on two processes unless its trial or its preflight says otherwise."""
 
 from treadle.errors import Refused
 from treadle.runs.folder import RunFolder

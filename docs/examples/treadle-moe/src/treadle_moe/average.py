@@ -26,7 +26,7 @@ class Average(Callback):
         self._averages: dict[str, Shard] = {}
 
     def on_start(self, ctx: Context) -> None:
-        # Each rank averages only its own pieces. As `Shard`s, checkpoints recut them for any layout.
+        # Each rank averages its own pieces. As `Shard`s, checkpoints recut them for any layout.
         for name, weight in ctx.engine.parameters.items():
             start = self._averages.get(name, weight).local
             self._averages[name] = weight.like(start.float().to(weight.local.device, copy=True))
