@@ -32,3 +32,13 @@ def treadle(*arguments, expect=0):
     ended = Ended(leaving.value.code, out.getvalue(), err.getvalue())
     assert ended.status == expect, ended.out + ended.err
     return ended
+
+
+def enter_trial_forking_ranks(*arguments):
+    """A sweep's trial whose launcher forks its ranks, which spares each the import of torch."""
+    from forked import _Rank
+    from treadle.sweeps.processes import _enter
+    from treadle_plugins.launchers import processes
+
+    processes._start = _Rank
+    _enter(*arguments)

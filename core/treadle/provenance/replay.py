@@ -83,7 +83,7 @@ def _config(original: RunFolder, scratch: Path, last: int, overrides: Sequence[s
     dropped = [
         f"~callbacks.{name}"
         for name, callback in callbacks.items()
-        if name in ("checkpoint", "prune", "samples") or type(callback).sync is not Callback.sync
+        if name in ("checkpoint", "prune") or type(callback).sync is not Callback.sync
     ]
     base = stored.override([*dropped, "run.stages=prepare,train"])
     config = base.override(overrides)

@@ -102,8 +102,8 @@ def _chart(
             path = " ".join(f"{x_of(x)},{y_of(y)}" for x, y in one.points)
             parts.append(f'<polyline class="{one.style}" points="{path}">{tip}</polyline>')
             continue
-        for x, y in one.points:
-            place = f'cx="{x_of(x)}" cy="{y_of(y)}" r="4.5"'
+        for point in one.points:
+            place = f'cx="{x_of(point[0])}" cy="{y_of(point[1])}" r="4.5"'
             parts.append(f'<circle class="{one.style}" {place}>{tip}</circle>')
     caption = escape(title) + " <small>log scale</small>" * log_y
     return (

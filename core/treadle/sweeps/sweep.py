@@ -58,12 +58,14 @@ class Sweep:
             point := search.random_point(space, options.seed, len(points), points)
         ):
             points.append(point)
+        log.info(f"Checking {len(points):,} trials.")
         self.trials = distinct([self.maker.make(point) for point in points])
         self.total = len(self.trials)
 
     def run(self) -> int:
         """Run what is left, write the results, and return the signal that stopped it, or 0."""
-        for trial in [*self._examples[:1], *self.trials]:
+        begun = [trial for trial in self.trials if trial.job and trial.job.folder.exists()]
+        for trial in [self._examples[0], *begun] if self._examples else self.trials:
             self.maker.prepare(trial)
         with lease.hold(self.folder):
             self._save_points()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import os
 import re
 import shlex
@@ -87,13 +88,15 @@ class WandB(Callback):
         offline = os.environ.get("WANDB_MODE") in ("offline", "dryrun")
         mode = "offline" if offline else "online"
         mirror = self._start(folder, plan, lambda _: None, folder.path / "export", mode)
-        if not mirror.close(int(folder.state() == "failed"), None):
+        if not mirror.close(int(folder.state() == "failed"), math.inf):
             error = mirror.replies.get("error", "its process ended early")
             if error == "not logged in":
                 raise Refused(
                     "You aren't logged in to W&B. Run `wandb login`, and then this again."
                 )
             raise Failed(f"W&B didn't take the run: {error} See {folder.logs / 'wandb.log'}")
+        if warning := mirror.replies.get("warning"):
+            log.warning(warning)
         return mirror.replies["place"] + " (offline, as WANDB_MODE says)" * offline
 
     def _is_disabled(self) -> bool:
@@ -175,9 +178,11 @@ def _announcer(folder: RunFolder) -> Callable[[dict[str, str]], None]:
         later = f"To send the run later: {_sync_command(folder)}"
         if "error" in reply:
             log.warning(f"W&B has stopped, and training goes on: {reply['error']} {later}")
+        elif "warning" in reply:
+            log.warning(reply["warning"])
         elif reply["mode"] == "online":
             log.info(f"W&B: {reply['place']}")
-        elif reply["why"]:
+        elif reply.get("why"):
             log.info(f"W&B is offline ({reply['why'].rstrip('.')}). {later}")
 
     return announce

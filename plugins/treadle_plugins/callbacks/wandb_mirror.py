@@ -2,7 +2,8 @@
 
 In come the settings, then any of `{"row": …}`, `{"text": …}` and `{"artifact": …}`, and last
 `{"exit": status}`. If the input just ends, the rank was killed, and what it sent is still flushed.
-Out go `{"mode": …, "place": …, "why": …}` once the run is open, and `{"error": …}` on failure.
+Out go `{"mode": …}` as it changes, with `place` and `why` once the run is open, and any
+`{"warning": …}` or `{"error": …}`.
 """
 
 import contextlib
@@ -69,7 +70,7 @@ def _mirror(
 ) -> None:
     import wandb
 
-    run, why = _open(settings)
+    run, why = _open(settings, reply)
     if run.disabled:
         reply(mode="disabled", place="", why="")
         return
@@ -88,11 +89,13 @@ def _mirror(
         elif text := message.get("text"):
             texts.append([text["step"], text["name"], text["text"]])
         elif artifact := message.get("artifact"):
-            _log_artifact(run, artifact["kind"], artifact["paths"])
+            with _optional(f"the {artifact['kind']} artifact", reply):
+                _log_artifact(run, artifact["kind"], artifact["paths"])
         is_due = "row" in message and time.monotonic() - shown_at > _TABLE_SECONDS
         if len(texts) > shown and (is_due or "exit" in message):
-            table = wandb.Table(columns=["step", "name", "text"], data=texts[-_TABLE_ROWS:])
-            run.log({"samples": table})
+            with _optional("the samples", reply):
+                table = wandb.Table(columns=["step", "name", "text"], data=texts[-_TABLE_ROWS:])
+                run.log({"samples": table})
             shown, shown_at = len(texts), time.monotonic()
         if "exit" in message:
             run.finish(exit_code=message["exit"])
@@ -102,7 +105,7 @@ def _mirror(
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _open(given: dict[str, Any]) -> tuple[Any, str]:
+def _open(given: dict[str, Any], reply: Callable[..., None]) -> tuple[Any, str]:
     """The run, and if it is offline against the user's wish, why."""
     import wandb
 
@@ -124,6 +127,7 @@ def _open(given: dict[str, Any]) -> tuple[Any, str]:
     if mode == "disabled":
         return init(mode=mode), why
     if mode not in ("offline", "dryrun"):
+        reply(mode="connecting")
         try:
             # With no terminal to prompt at, wandb raises at once if nobody is logged in.
             return init(mode="online", resume="allow", settings=wandb.Settings(**wanted)), why
@@ -136,6 +140,7 @@ def _open(given: dict[str, Any]) -> tuple[Any, str]:
                 traceback.print_exc()
                 given["init"]["reinit"] = "create_new"
                 _restart_service()
+    reply(mode="offline")
     wanted["init_timeout"] = _LAST_SECONDS
     return init(mode="offline", settings=wandb.Settings(**wanted)), why
 
@@ -150,6 +155,16 @@ def _restart_service() -> None:
             child.kill()
     with contextlib.suppress(Exception, SystemExit):
         wandb.teardown()
+
+
+@contextlib.contextmanager
+def _optional(what: str, reply: Callable[..., None]) -> Iterator[None]:
+    """These are staged in the user's home folder, whose being full mustn't cost the metrics."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        reply(warning=f"W&B didn't get {what}: {_first_line(error)}")
 
 
 def _log_artifact(run: Any, kind: str, paths: list[str]) -> None:

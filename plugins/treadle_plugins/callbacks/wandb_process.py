@@ -13,8 +13,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-_OFFLINE_SECONDS = 120
-"""Writing files can't hang on a network, so it gets longer than an upload does."""
+_LOCAL_SECONDS = 120.0
+"""For importing and writing files, which a busy machine may be slow at but won't hang in."""
 
 
 class MirrorProcess:
@@ -45,13 +45,15 @@ class MirrorProcess:
         if self._process.poll() is None:
             self._queue.put(message)
 
-    def close(self, status: int, seconds: float | None) -> bool:
-        """End the run, and say whether all was delivered. An upload gets `seconds` to finish."""
+    def close(self, status: int, seconds: float) -> bool:
+        """End the run, and say whether all was delivered. The network gets `seconds` for it."""
         self._queue.put({"exit": status})
+        left = {True: seconds, False: _LOCAL_SECONDS}
         try:
-            self._reader.join(seconds)
-            if self.replies.get("mode") == "offline":
-                self._reader.join(_OFFLINE_SECONDS)
+            while self._reader.is_alive() and min(left.values()) >= 0:
+                on_network = self.replies.get("mode") in ("connecting", "online")
+                self._reader.join(0.1)
+                left[on_network] -= 0.1
             if not self._reader.is_alive():
                 self._process.wait()
         finally:

@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from clusters import needs_slurm
-from commands_here import treadle
+from commands_here import enter_trial_forking_ranks, treadle
 from forked import Command, is_gone, until
 from treadle import Config, Hardware, RunFolder
 from treadle.sweeps.options import Options
@@ -36,7 +36,7 @@ def values(found):
     return [(trial["settings"], trial["value"]) for trial in found["trials"]]
 
 
-def test_a_distributed_grid_that_is_killed_halfway(tmp_path):
+def test_a_distributed_grid_that_is_killed_halfway(tmp_path, monkeypatch):
     corpus, root = tmp_path / "corpus.jsonl", tmp_path / "runs"
     corpus.write_text("".join(json.dumps({"text": f"{n} and {n * n}"}) + "\n" for n in range(300)))
     grid = ["optimizer.lr=1e-3,1e-2", "model.layers=1,2", "data=text", f"data.paths={corpus}"]
@@ -45,6 +45,7 @@ def test_a_distributed_grid_that_is_killed_halfway(tmp_path):
     with Command("sweep", tiny.FILE, *whole, fresh=True) as command:
         command.until(lambda: "[2/4]" in command.output)
         command.signal_all(signal.SIGKILL)
+    monkeypatch.setattr("treadle.sweeps.processes._enter", enter_trial_forking_ranks)
     found = sweep(*whole).json
     runs = folders(root)
     assert [len(run.manifest()["attempts"]) for run in runs] == [1] * 4

@@ -7,8 +7,9 @@ import pytest
 import tiny
 from commands_here import treadle
 from forked import Command, finish, is_gone, until
-from treadle import Config, RunFolder
+from treadle import Config, Plan, RunFolder
 from treadle.testing import run
+from treadle_plugins.callbacks import WandB
 from wandb_files import offline_run
 from wandb_server import WandBServer
 
@@ -140,6 +141,19 @@ def test_as_the_program_of_an_agent(monkeypatch, tmp_path):
     assert found.config["optimizer.lr"] == found.config["optimizer"]["lr"] == 1e-5
     assert found.config["optimizer"]["betas"] == [0.8, 0.9]
     assert found.config["train"]["clip"] is None
+    assert found.rows == folder.metrics()
+
+
+def test_the_export_joins_the_same_run(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    folder = run(tiny.FILE)
+    (exported := tmp_path / "exported").mkdir()
+    (exported / "model.safetensors").write_text("weights")
+    WandB(artifacts=("export",)).on_export(folder, Plan.of(folder.config()), exported)
+    found = offline_run(folder)
+    (artifact,) = found.all("artifact")
+    assert (artifact.type, found.run.run_id) == ("model", folder.manifest()["id"])
+    assert [entry.path for entry in artifact.manifest.contents] == ["model.safetensors"]
     assert found.rows == folder.metrics()
 
 
