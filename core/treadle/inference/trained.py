@@ -43,6 +43,7 @@ class Trained:
                 )
         if overrides:
             config = config.override(overrides)
+        checkpoint: SavedCheckpoint | None
         if which not in _START:
             checkpoint = _select(folder, which)
         else:
@@ -97,7 +98,7 @@ class Trained:
 def _select(folder: RunFolder, which: str) -> SavedCheckpoint:
     """`best` is by the metric for which the run kept its checkpoints."""
     callbacks = folder.config().tree["callbacks"].values()
-    keeper = next((settings for settings in callbacks if "keep_best" in settings), {})
+    keeper: dict[str, str] = next((own for own in callbacks if "keep_best" in own), {})
     return folder.checkpoints.select(
         which, keeper.get("metric", "val/loss"), keeper.get("mode", "min")
     )

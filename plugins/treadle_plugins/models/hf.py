@@ -132,7 +132,10 @@ class HF(Pretrainable):
                 "code that comes with a model is never run. Check the name, or upgrade it."
             )
         config_class = transformers.CONFIG_MAPPING[kind]
-        defaults = config_class()
+        try:
+            defaults = config_class()
+        except Exception as error:  # As for a model that is made of several others.
+            raise Refused(f"{key}: `hf` can't configure a {kind}: {error}") from None
         for name in self.config:
             if not hasattr(defaults, name) and name not in stored:
                 hint = did_you_mean(name, defaults.to_dict())
@@ -170,12 +173,7 @@ class HF(Pretrainable):
         return settings | {"bos_token_id": None, "eos_token_id": None}
 
     def _is_masked(self, config: Any) -> bool:
-        import transformers
-
-        if self.task != "auto":
-            return self.task == "masked"
-        has_masked_head = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        return has_masked_head and not getattr(config, "is_decoder", False)
+        return _is_encoder(config) if self.task == "auto" else self.task == "masked"
 
     def _class(self, config: Any) -> Any:
         import transformers
@@ -184,7 +182,7 @@ class HF(Pretrainable):
             task, classes = "masked", transformers.MODEL_FOR_MASKED_LM_MAPPING
         else:
             task, classes = "causal", transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_decoder:
+            if _is_encoder(config):
                 raise Refused(
                     f"model.task: {config.model_type} is an encoder, and would see the next token. "
                     "Try: model.task=masked objective=mlm"
@@ -232,3 +230,10 @@ class HF(Pretrainable):
         assert self._source is not None
         types = {t for t in StoredTensors(self._source.weight_files).types.values() if "F" in t}
         return {"BF16": torch.bfloat16, "F16": torch.float16}.get("".join(types))
+
+
+def _is_encoder(config: Any) -> bool:
+    import transformers
+
+    has_masked_head = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return has_masked_head and not getattr(config, "is_decoder", False)

@@ -106,7 +106,7 @@ class HFNetwork(Network):
         for name, module in self.named_modules():
             # RoBERTa and its kin count positions from just after the padding token's id.
             if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
-                return positions - int(module.padding_idx) - 1  # type: ignore[arg-type]
+                return positions - int(module.padding_idx) - 1
         return positions
 
     def _unusual_head(self) -> str:

@@ -30,10 +30,11 @@ def job(tmp_path_factory):
     rows = ({"body": " ".join(rng.choices(WORDS, k=12))} for _ in range(100))
     (root / "corpus.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     folder = run(tiny.FILE, [
-        "data=text", f"data.paths={root / 'corpus.jsonl'}", "data.field=body", "data.split=80,10,10",
+        "data=text", f"data.paths={root / 'corpus.jsonl'}", "data.field=body",
+        "data.split=80,10,10", f"run.cache={root / 'cache'}", f"run.dir={root / 'run'}",
         "tokenizer=extended", f"tokenizer.base={root / 'base'}", "tokenizer.new_tokens=8",
         "model=llama", f"model.pretrained={root / 'base'}", "schedule.warmup=2", "train.steps=6",
-        "launcher.devices=2", "strategy=tp", f"run.cache={root / 'cache'}", f"run.dir={root / 'run'}",
+        "launcher.devices=2", "strategy=tp",
         "callbacks.checkpoint.keep_best=1", "callbacks.checkpoint.metric=train/lr",
         "callbacks.checkpoint.mode=max", "run.stages=prepare,train,eval,export",
     ])  # fmt: skip

@@ -124,6 +124,9 @@ def test_hf_refuses_missing_weights_and_capped_logits(copy):
         HF(pretrained=str(folder)).prepare(hf.CODEC)
     with pytest.raises(Refused, match="final_logit_softcapping"):
         HF(architecture="gemma2", layers=1, width=32).build(256, 16)
+    for architecture in ("t5", "encoder-decoder", "vit", "no_such"):
+        with pytest.raises(Refused):
+            HF(architecture=architecture, layers=1, width=32).build(256, 16)
 
 
 def test_damaged_and_missing_files(copy, tmp_path):

@@ -115,3 +115,27 @@ def test_a_longer_context_is_exported(tmp_path):
     assert theirs.config.max_position_embeddings == 128
     assert theirs.config.rope_parameters["rope_theta"] == 77
     assert_close(hf.logits(network, IDS, hf.CODEC.size), theirs(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "plugin", "settings"),
+    [
+        ("llama", Llama, {}),
+        ("llama", Llama, {"tied": False, "kv_heads": 2, "rope_base": 50.0}),
+        ("gpt2", GPT, {"ffn": 40}),
+        ("bert", Bert, {}),
+        ("gpt_neox", HF, {}),
+    ],
+)
+@torch.no_grad()
+def test_models_from_scratch_are_exported(kind, plugin, settings, tmp_path):
+    model = plugin(layers=2, width=32, heads=4, **settings)
+    network = model.build(hf.CODEC.size, 100).eval()
+    network.tie()
+    torch.manual_seed(0)
+    for parameter in network.parameters():
+        parameter.normal_(0.5 * (parameter.ndim == 1), 0.25)
+    theirs = reload(kind, hf.export(model, network, hf.CODEC, tmp_path / "out"))
+    assert_close(hf.logits(network, IDS, hf.CODEC.size), theirs(IDS).logits)
+    assert theirs.config.eos_token_id == hf.CODEC.special.end
+    assert theirs.config.max_position_embeddings >= 100

@@ -80,7 +80,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     if len(groups) == 1:
         (folder / "part-0").rename(folder / WEIGHTS)
         return
-    places = {}
+    places: dict[str, str] = {}
     for index, names in enumerate(groups):
         file = f"model-{index + 1:05d}-of-{len(groups):05d}.safetensors"
         (folder / f"part-{index}").rename(folder / file)
