@@ -2,7 +2,7 @@
 
     python tests/benchmarks/soak.py [--kills 100] [--fresh 5] [--seed 0]
 
-The run has dropout, shards its state with `fsdp2`, and saves every third step. Each kill hits the
+The run has dropout, shards its state with `fsdp2`, and saves every second step. Each kill hits the
 launcher, one rank or all of them: during start-up, within a random step, or once a save has begun.
 Most attempts are forked from a process that has imported torch; `--fresh` of them are executed.
 """
@@ -28,11 +28,11 @@ from faulty import fault
 from resuming import TWO, Subject
 
 
-def soak(home, kills, fresh, seed, width=128, say=lambda _: None):
+def soak(home, kills, fresh, seed, width=64, say=lambda _: None):
     """Raises unless every restart resumes and the run ends bit-identical. Returns counts."""
     chance, counts = random.Random(seed), collections.Counter()
     steps = 4 * kills + 20
-    settings = [*TWO, f"train.steps={steps}", f"model.width={width}", "train.eval_every=10"]
+    settings = [*TWO, f"train.steps={steps}", f"model.width={width}", "train.eval_every=25"]
     run, reference = Subject(home / "killed" / "run"), Subject(home / "whole" / "run")
     began = time.monotonic()
     with reference.start(*settings) as command:
@@ -41,27 +41,21 @@ def soak(home, kills, fresh, seed, width=128, say=lambda _: None):
         assert command.wait() == 0, command.output
     step_time = (time.monotonic() - began - start_up) / steps
 
-    saving = [*settings, "callbacks.checkpoint.every=3"]
+    saving = [*settings, "callbacks.checkpoint.every=2"]
     executed = set(chance.sample(range(kills), fresh))
     for kill in range(kills):
         newest, attempts = max(run.saved(), default=0), len(_attempts(run))
         stale = _unfinished(run)
         moment = chance.choices(["start-up", "step", "save"], [15, 45, 40])[0]
-        victim, ahead = chance.choice(["launcher", "rank", "all"]), chance.randint(1, 7)
-        delay = chance.random() * (start_up if moment == "start-up" else step_time)
-
-        def is_time(moment=moment, attempts=attempts, goal=newest + ahead, stale=stale):
-            if len(_attempts(run)) == attempts:
-                return False
-            if run.has_struck() or (moment == "save" and _unfinished(run) - stale):
-                return True
-            return moment == "step" and _last_step(run) >= goal
+        victim, saves = chance.choice(["launcher", "rank", "all"]), chance.choice([0, 1, 1, 2])
+        span = {"start-up": start_up, "step": 2 * step_time, "save": step_time / 2}[moment]
+        (run.path.parent / "pid-0").unlink(missing_ok=True)
 
         # The pause keeps the run from finishing, however late a busy machine makes a kill.
         with run.start(*saving, *fault("pause", steps - 1), fresh=kill in executed) as command:
             if moment != "start-up":
-                command.until(is_time, poll=0.003)
-            time.sleep(delay / 4 if moment == "save" else delay)
+                _let_train(run, command, newest + 2 * saves, into_a_save=moment == "save")
+            time.sleep(chance.random() * span)
             victim = _kill(command, victim, chance.random())
         assert command.poll() in (1, -signal.SIGKILL), command.output
 
@@ -82,6 +76,14 @@ def soak(home, kills, fresh, seed, width=128, say=lambda _: None):
     run.assert_identical_to(reference)
     assert [entry.name[:5] for entry in run.checkpoints.path.iterdir()] == ["step-"] * 2
     return {"kills": kills, "steps": steps, "last resumed from": newest, **dict(counts)}
+
+
+def _let_train(run, command, saved, into_a_save):
+    """Until step `saved` has a checkpoint and, if so asked, another is being written."""
+    command.until((run.path.parent / "pid-0").exists, poll=0.02)
+    command.until(lambda: max(run.saved(), default=0) >= saved or run.has_struck(), poll=0.01)
+    if into_a_save:
+        command.until(lambda: _unfinished(run) or run.has_struck(), poll=0.005)
 
 
 def _kill(command, victim, which):
@@ -111,11 +113,6 @@ def _attempts(run):
 
 def _unfinished(run):
     return set(run.checkpoints.path.glob(".unfinished-*"))
-
-
-def _last_step(run):
-    lines = run.metrics_file.read_bytes().rsplit(b"\n", 2) if run.metrics_file.exists() else []
-    return json.loads(lines[-2])["step"] if len(lines) > 1 else 0
 
 
 if __name__ == "__main__":

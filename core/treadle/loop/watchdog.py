@@ -45,6 +45,7 @@ class Watchdog:
         with contextlib.suppress(OSError):
             self._stack_file = os.open(stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         self._board = board
+        self._set_last_resort()
         self.beat()
 
     def stop(self) -> None:
@@ -53,6 +54,7 @@ class Watchdog:
         if self._stack_file is not None:
             faulthandler.cancel_dump_traceback_later()
             os.close(self._stack_file)
+            self._stack_file = None
 
     def beat(self) -> None:
         self._beats += 1
@@ -67,6 +69,7 @@ class Watchdog:
         finally:
             self._excuses -= 1
             self._excuses_ended += 1
+            self._set_last_resort()
 
     def _watch(self) -> None:
         # Time is counted in ticks, so that being suspended, as by Ctrl-Z, isn't taken for a hang.
