@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import platform
@@ -29,14 +30,20 @@ def plugins(plan: Plan) -> dict[str, dict[str, str]]:
 
 
 def versions(plan: Plan) -> dict[str, str]:
-    """Of Python, Treadle, what it depends on outside development, and each plugin's package."""
+    """Those of `installed_versions`, and of each plugin's package."""
+    return installed_versions() | {p["package"]: p["version"] for p in plugins(plan).values()}
+
+
+@functools.cache
+def installed_versions() -> dict[str, str]:
+    """Of Python, Treadle, and what it depends on outside development."""
     lines = importlib.metadata.requires("treadle") or ()
     needed = {re.split(r"[^\w.-]", line)[0] for line in lines if not re.search(r"== .dev.", line)}
     found = {"python": platform.python_version()}
     for name in ["treadle", *sorted(needed)]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
-    return found | {each["package"]: each["version"] for each in plugins(plan).values()}
+    return found
 
 
 def code(plan: Plan) -> dict[str, str]:
