@@ -59,6 +59,11 @@ class Job:
         if slots is None:
             self.check_folder()
         findings = checks.run(self.plan, slots)
+        if self.dry_run:  # It fills no disk, and is often tried far from the cluster's.
+            findings = [
+                dataclasses.replace(each, level="warning") if each.key == "run.root" else each
+                for each in findings
+            ]
         # The fix tells when an exact finding only repeats an estimated one.
         for finding in findings:
             known = (finding.key, finding.fix or finding.message)

@@ -84,7 +84,7 @@ def doctor(
         list[str] | None,
         typer.Argument(
             metavar="[RECIPE] [OVERRIDE]...",
-            help="Which launcher to go through, such as launcher=slurm launcher.nodes=2.",
+            help="The launcher to go through, and its settings, such as launcher.nodes=2.",
         ),
     ] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds for each collective.")] = 60,

@@ -39,7 +39,7 @@ def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
                 vars(other).update(
                     vocab_size=plan.vocab_size, network=plan.network
                 )  # Slow to build.
-            if other.layout.offload and plan.hardware.kind == "cpu":
+            if other.layout.offload and not _can_offload(other):
                 continue
             if any(finding.level == "error" for finding in other.strategy.check(other)):
                 continue
@@ -54,6 +54,12 @@ def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
         except Refused:
             continue
     return None
+
+
+def _can_offload(plan: Plan) -> bool:
+    from treadle.preflight.resources import host
+
+    return plan.hardware.kind == "cuda" and all(each.level != "error" for each in host(plan))
 
 
 def more_devices(plan: Plan) -> list[str] | None:

@@ -35,7 +35,9 @@ def device_memory(plan: Plan) -> Iterator[Finding]:
     message += ", a guess)." if hardware.origin == "guessed" else ")."
     if memory.total <= whole:
         message += " That leaves little to spare."
-    fix = fit.fitting_overrides(plan) or fit.more_devices(plan)
+    if not (fix := fit.fitting_overrides(plan)):
+        message += " No setting makes it fit on so few devices."
+        fix = fit.more_devices(plan)
     # The estimate can be a tenth off, so only what is surely too large stops the run.
     sure = memory.total > 1.1 * whole and hardware.origin != "guessed"
     yield Finding("error" if sure else "warning", "memory", message, " ".join(fix or ()))

@@ -66,7 +66,8 @@ def _rows(s: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     step = f"{s['tokens_per_step']:,} tokens a step ({s['global_batch']:,} × {s['seq_len']:,})"
     length = f"{s['steps']:,} steps, {s['tokens']:,} tokens" if s["steps"] else "given in epochs"
     yield "Length", f"{length}; {step}"
-    passes = ", ".join(f"{name} {count:,.3g}" for name, count in (s["epochs"] or {}).items())
+    counts = (s["epochs"] or {}).items()
+    passes = ", ".join(f"{name} {n:,.0f}" if n >= 100 else f"{name} {n:.3g}" for name, n in counts)
     estimated = "" if s["prepared"] else " (estimated; --prepare counts them)"
     yield "Epochs", passes + estimated if passes else "unknown until the data is prepared"
     guess = " (a guess)" if s["hardware"]["origin"] == "guessed" else ""

@@ -31,7 +31,8 @@ class Local(Launcher):
         return External().replica()
 
     def shape(self, hardware: Hardware) -> tuple[int, int]:
-        return (self._external() or super()).shape(hardware)
+        external = self._external()
+        return external.shape(hardware) if external else super().shape(hardware)
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         if external := self._external():
@@ -74,7 +75,9 @@ class Local(Launcher):
             message = "the local launcher has only this machine."
             fix = f"launcher=slurm launcher.nodes={nodes}"
             yield Finding("error", "launcher.nodes", message, fix)
-        if hardware.kind == "cuda" and devices > hardware.count:
-            message = f"{devices} are asked for, but this machine has {hardware.count} GPU(s)."
-            fix = f"launcher.devices={hardware.count}"
-            yield Finding("error", "launcher.devices", message, fix)
+        listed = self.env.get("CUDA_VISIBLE_DEVICES")
+        count = len(listed.split(",")) if listed else hardware.count
+        if hardware.kind == "cuda" and devices > count:
+            owner = "launcher.env lists" if listed else "this machine has"
+            message = f"{devices} are asked for, but {owner} {count} GPU(s)."
+            yield Finding("error", "launcher.devices", message, f"launcher.devices={count}")

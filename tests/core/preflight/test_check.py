@@ -146,15 +146,19 @@ def test_disk(free_space):
     free_space(each - 1)
     with pytest.raises(Refused, match=r"run\.root: a checkpoint takes"):
         Job(Config.resolve(tiny.FILE)).check()
+    Job(Config.resolve(tiny.FILE), dry_run=True).check()
     assert check(tiny.FILE, "--gpu=h100")[1]["run.root"].level == "warning"
 
 
-def test_host_memory_and_shared_memory(monkeypatch, free_space):
+def test_a_hosts_gpus_memory_and_shared_memory(monkeypatch, free_space):
     gpus = Hardware(kind="cuda", name="GPU", memory=2**36, count=2, origin="detected")
     monkeypatch.setattr(Hardware, "detect", lambda: gpus)
     free_space(64 * 2**20)
     assert "/dev/shm has only 64.0 MiB" in check(tiny.FILE)[1]["launcher"].message
     assert not check(tiny.FILE, "launcher.devices=1")[1]
+    for override, gpus_left in (("devices=3", 2), ("env.CUDA_VISIBLE_DEVICES=1", 1)):
+        fix = check(tiny.FILE, f"launcher.{override}")[1]["launcher.devices"].fix
+        assert fix == f"launcher.devices={gpus_left}"
     monkeypatch.setattr(resources, "host_memory", lambda: 400_000)
     assert "a save is staged in 434 KiB" in check(tiny.FILE)[1]["memory"].message
 
