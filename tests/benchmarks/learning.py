@@ -1,18 +1,20 @@
-"""What the fast paths do to the loss, on one GPU: `learning.py precision|muon CORPUS [OVERRIDE...]`.
+"""What the fast paths do to the loss, on one GPU: `learning.py PATTERN CORPUS [OVERRIDE...]`.
 
-`precision` trains GPT-3 126M for 300 steps in eager fp32, tuned bf16 and FP8. `muon` gives AdamW
-and Muon three learning rates each, and Muon three fifths of the steps.
+PATTERN picks runs by name. `precision` trains GPT-3 126M for 300 steps in eager fp32, tuned bf16
+and FP8. `muon` gives AdamW and Muon three learning rates each, and Muon three fifths of the steps.
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from treadle import RunFolder
 
-SHORT = ["gpt3_126m", "model.dropout=0", "train.steps=300", "train.global_batch=4"]
+SHORT = ["gpt3_126m", "model.dropout=0", "train.steps=300", "train.global_batch=2"]
 SHORT += ["data.split=99,1", "schedule.warmup=100", "optimizer.lr=3e-4"]
 TIMED = ["gpt3_126m_muon", "strategy={_target_:turns.SingleInTurn}"]
 RUNS = {
@@ -32,7 +34,8 @@ RUNS = {
 }
 
 
-def main(comparison, corpus, *overrides):
+def main(pattern, corpus, *overrides):
+    runs = {f"{kind} {name}": run for kind, group in RUNS.items() for name, run in group.items()}
     shared = [f"data.paths={corpus}", "train.eval_every=0", "train.eval_tokens=262144"]
     shared += ["~callbacks.checkpoint", *overrides]
     with tempfile.TemporaryDirectory() as scratch:
@@ -54,12 +57,17 @@ def main(comparison, corpus, *overrides):
                 stderr=subprocess.STDOUT,
                 text=True,
             )
-            for name, run in RUNS[comparison].items()
+            for name, run in runs.items()
+            if re.search(pattern, name)
         }
-        for name, process in running.items():
+
+        def report(name, process):
             output = process.communicate()[0]
             rows = RunFolder(Path(scratch, name)).metrics()
             print(f"{name}: {output[-1500:] if process.returncode else summary(rows)}", flush=True)
+
+        with ThreadPoolExecutor(len(running)) as threads:
+            list(threads.map(report, running, running.values()))
 
 
 def summary(rows):

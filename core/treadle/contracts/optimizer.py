@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from treadle.contracts.component import Component
@@ -28,6 +28,8 @@ class Update:
     """What to divide the gradients by in order to clip them: an fp32 scalar, at least 1."""
     skip: Tensor
     """An fp32 scalar. If it is 1, the gradients aren't finite and the weights must not change."""
+    copies: dict[str, Tensor] = field(default_factory=dict)
+    """bf16 copies of weights, offered where Triton works. To save a pass, write some and pop them."""
 
 
 class Updater(ABC):

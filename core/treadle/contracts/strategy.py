@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -73,6 +73,14 @@ class Engine(ABC):
     @abstractmethod
     def weights_changed(self) -> None:
         """Catch up after `parameters` were written to."""
+
+    def working_copies(self) -> dict[str, Tensor]:
+        """For `Update.copies`: a new dict of the copies of `parameters` that an updater may write."""
+        return {}
+
+    def weights_updated(self, stale: Collection[str]) -> None:
+        """Like `weights_changed`, but of the `working_copies` only `stale` need refreshing."""
+        self.weights_changed()
 
     @abstractmethod
     def forward_backward(self, batches: Sequence[Batch]) -> dict[str, Tensor]:

@@ -138,13 +138,16 @@ class Trainer:
         over = (norm + 1e-6) / plan.train.clip if plan.train.clip else torch.ones_like(norm)
         home = next(iter(gradients.values())).device
         lr = plan.optimizer.lr * plan.schedule.factor(step, self.ctx.steps)
-        divisor = torch.where(skip, 1.0, over.clamp(min=1.0)).to(home)
-        self.updater.step(
-            Update(
-                step=step, lr=lr, gradients=gradients, divisor=divisor, skip=skip.float().to(home)
-            )
+        update = Update(
+            step=step,
+            lr=lr,
+            gradients=gradients,
+            divisor=torch.where(skip, 1.0, over.clamp(min=1.0)).to(home),
+            skip=skip.float().to(home),
+            copies=engine.working_copies(),
         )
-        engine.weights_changed()
+        self.updater.step(update)
+        engine.weights_updated(update.copies.keys())
         self.watchdog.beat()
         means = {
             f"train/{name}": total * (per_target if name == "loss" else per_sequence)

@@ -66,10 +66,10 @@ class Head:
         return start, max(0, min(len(self.weight), self.vocab_size - start))
 
 
-def chunk_rows(vocabulary_rows: int, device_type: str) -> int:
+def chunk_rows(tokens: int, vocabulary_rows: int, device_type: str) -> int:
     """Tokens in a chunk: on a GPU enough for fast matmuls, on a CPU few enough for its cache."""
     if device_type == "cuda":
-        return 8192 if vocabulary_rows > 65_536 else 16_384
+        return 16_384 if tokens >= 32_768 and vocabulary_rows < 150_000 else 8192
     return max(256, 2**21 // max(vocabulary_rows, 1))
 
 
@@ -106,7 +106,7 @@ class _FusedLoss(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden, memory_format=torch.contiguous_format)
         losses, factors = torch.empty_like(weights), weights * (scale * ranks)
         # All ranks of a split must take the same chunks, though their rows differ.
-        rows = chunk_rows(head.vocab_size // ranks, hidden.device.type)
+        rows = chunk_rows(len(hidden), head.vocab_size // ranks, hidden.device.type)
         room = hidden.new_empty(min(rows, len(hidden)), len(weight))
         for first in range(0, len(hidden), rows):
             part = slice(first, first + rows)

@@ -56,7 +56,7 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     owned = 0 if layout.offload and hardware.kind == "cuda" else count / (layout.shards * layout.cp)
     weights, gradients = owned * master, owned * master
     tokens = micro_batch * plan.train.seq_len / layout.cp
-    loss = min(tokens, chunk_rows(int(rows), hardware.kind)) * rows * working
+    loss = min(tokens, chunk_rows(int(tokens), int(rows), hardware.kind)) * rows * working
     loss *= 1 if plan.compile and hardware.kind == "cuda" else 1 + 4 / working * (working == 2)
     if layout.gathers:
         # Outside the blocks weights stay gathered; two blocks are at a time.

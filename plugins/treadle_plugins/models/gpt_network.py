@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from treadle.nn import (
     Attention,
@@ -19,6 +18,7 @@ from treadle.nn import (
     attention_mask,
     padded,
 )
+from treadle_plugins.models.gpt_ops import feed_forward
 from treadle_plugins.models.initialization import initialize_transformer
 
 
@@ -57,8 +57,7 @@ class Block(nn.Module):
         heads = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, 3 * self.head_width))
         q, k, v = heads.chunk(3, dim=-1)
         x = x + self.dropout(self.out(self.attention(q, k, v, mask).flatten(2)))
-        inner = functional.gelu(self.up(self.ffn_norm(x)), approximate="tanh")
-        return x + self.dropout(self.down(inner))  # type: ignore[no-any-return]
+        return x + self.dropout(feed_forward(self.ffn_norm(x), self.up, self.down))  # type: ignore[no-any-return]
 
 
 class GPTNetwork(Network):

@@ -39,7 +39,8 @@ def swiglu(groups: Tensor) -> Tensor:
 
 
 def _new_heads(groups: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = (part.new_empty(part.shape) for part in split_heads(groups))
+    sequences, tokens, count, members, width = groups.shape
+    q, k, v = (groups.new_empty(sequences, tokens, count * n, width) for n in (members - 2, 1, 1))
     return q, k, v
 
 

@@ -19,7 +19,7 @@ Beta: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 
 @dataclass(kw_only=True)
 class AdamW(Optimizer):
-    """torch's fused AdamW, which also clips, in one pass over the weights."""
+    """AdamW on fp32 weights, in one fused pass that also clips."""
 
     lr: NonNegative = 3e-4
     """The peak learning rate."""
@@ -36,7 +36,7 @@ class AdamW(Optimizer):
     def build(self, parameters: Mapping[str, Shard], network: Network, seed: int) -> Updater:
         import torch
 
-        from treadle.nn import TorchUpdater
+        from treadle_plugins.optimizers.adamw_updater import AdamWUpdater
 
         groups = [
             {
@@ -46,4 +46,4 @@ class AdamW(Optimizer):
             for decay in sorted({self.decay_of(shard) for shard in parameters.values()})
         ]
         optimizer = torch.optim.AdamW(groups, self.lr, self.betas, self.eps, fused=True)
-        return TorchUpdater(optimizer, parameters, self.lr)
+        return AdamWUpdater(optimizer, parameters, self.lr)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -49,9 +49,12 @@ class MeshEngine(Engine):
             tensor_parallel.apply(root, self.slots, mesh.tp)
         if mesh.cp.size > 1:
             context_parallel.apply(network, mesh.cp)
+        hopper = root.kernels and plan.hardware.capability[0] == 9
         for module in network.modules():
             if isinstance(module, Attention):
                 module.sparse = root.kernels
+            elif type(module) is nn.Linear and hopper and plan.precision == "bf16":
+                vars(module)["fusable"] = mesh.tp.size == 1  # Nothing hooks into it.
         for block in self.blocks:
             blocks.wrap(block, plan.train.recompute, compiled)
         self.buffers = {}

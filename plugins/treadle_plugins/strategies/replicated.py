@@ -4,7 +4,7 @@ In bf16 the network has working copies of the master weights, refreshed once a s
 summed over micro-batches, and then over replicas, in one flat buffer for each block.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,14 +22,14 @@ _ALIGNMENT = 128
 
 class ReplicatedEngine(MeshEngine):
     def allocate(self, slots: Mapping[str, Slot]) -> dict[str, Shard]:
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._copies: dict[str, Tensor] = {}
         shards = {}
         for name, slot in slots.items():
             slot.allocate(self.device, self.working_type)
             master = working = slot.tensor.detach()
             if self.master_type != self.working_type:
                 master = torch.empty_like(working, dtype=self.master_type)
-                self._copies.append((working, master))
+                self._copies[name] = working
             shards[name] = self.shard(name, master)
 
         # A parameter goes in its block's bucket, or in the last if it is outside or shared.
@@ -67,9 +67,18 @@ class ReplicatedEngine(MeshEngine):
         return flat
 
     def weights_changed(self) -> None:
-        if self._copies:
-            working, masters = zip(*self._copies, strict=True)
-            torch._foreach_copy_(working, masters)
+        self._refresh(self._copies)
+
+    def working_copies(self) -> dict[str, Tensor]:
+        return dict(self._copies) if self.root.kernels else {}
+
+    def weights_updated(self, stale: Collection[str]) -> None:
+        self._refresh(stale if self.root.kernels else self._copies)
+
+    def _refresh(self, names: Collection[str]) -> None:
+        if names:
+            masters = [self.parameters[name].local for name in names]
+            torch._foreach_copy_([self._copies[name] for name in names], masters)
 
     def gradients(self) -> Mapping[str, Tensor]:
         return self._gradients

@@ -13,7 +13,7 @@ from treadle_plugins.optimizers.lean_updater import round_at_random
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def drive(optimizer, device="cpu", dtype=torch.float32, steps=3, skip=0.0):
+def drive(optimizer, device="cpu", dtype=torch.float32, steps=3, skip=0.0, copies=None):
     """The network, its weights before and after some steps, and the steps' clipped gradients."""
     network = Plan.of(Config.resolve(tiny.FILE)).network
     generator = torch.Generator().manual_seed(0)
@@ -26,11 +26,14 @@ def drive(optimizer, device="cpu", dtype=torch.float32, steps=3, skip=0.0):
 
     before, history = draw(), [draw() for _ in range(steps)]
     shards = {name: Shard.whole(name, tensor.clone()) for name, tensor in before.items()}
+    if copies is not None:
+        copies.update({name: tensor.bfloat16() for name, tensor in before.items()})
     updater = optimizer.build(shards, network, 0)
     scalars = {"divisor": torch.tensor(2.0).to(device), "skip": torch.tensor(skip).to(device)}
     for step, gradients in enumerate(history, 1):
         given = {name: 2 * (torch.nan * g if skip else g) for name, g in gradients.items()}
-        updater.step(Update(step=step, lr=optimizer.lr, gradients=given, **scalars))
+        offer = {"copies": dict(copies or {})}
+        updater.step(Update(step=step, lr=optimizer.lr, gradients=given, **scalars, **offer))
     return network, before, {name: shard.local for name, shard in shards.items()}, history
 
 
@@ -99,3 +102,12 @@ def test_lean_adamw_keeps_steps_far_below_the_spacing_of_bf16():
     print(falls)
     assert falls["adamw"] > 0.01
     assert falls["lean_adamw"] >= 0.95 * falls["adamw"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("skip", [0.0, 1.0])
+def test_the_adamw_kernel_matches_torch_and_writes_the_copies(skip, device="cuda"):
+    expected = drive(AdamW(lr=0.1), device, skip=skip)[2]
+    got = drive(AdamW(lr=0.1), device, skip=skip, copies=(copies := {}))[2]
+    torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(copies, {name: weight.bfloat16() for name, weight in got.items()})
