@@ -68,6 +68,9 @@ class Fault(Callback):
         with ctx.unhurried():
             torch.distributed.recv(torch.zeros(1), src=1 - ctx.rank, tag=7)
 
+    def suspend_all(self, ctx):
+        os.killpg(0, signal.SIGSTOP)
+
     def pause(self, ctx):
         while not (self._notes / "go").exists():
             time.sleep(0.02)

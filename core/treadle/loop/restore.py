@@ -51,7 +51,7 @@ def restore(trainer: Trainer) -> bool:
 def _newest_sound(trainer: Trainer) -> SavedCheckpoint | None:
     catalog = trainer.folder.checkpoints
     found = trainer.peers.gather(catalog.list())[0]
-    problems = []
+    problems: list[str] = []
     for checkpoint in reversed(found):
         problem = _problem_with(trainer, checkpoint)
         if problem is None and not checkpoint.weights_only:

@@ -1,10 +1,10 @@
 """Stopping signals, whenever they come and whoever gets them."""
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -72,21 +72,19 @@ def test_a_second_ctrl_c_stops_at_once(run):
     with run.start(*TWO, *fault("pause", 2, rank=1)) as command:
         command.until(run.has_struck)
         ranks = command.children()
-        forked.until(lambda: command.signal_all(signal.SIGINT) or command.poll(), poll=0.3)
-    assert command.poll() == 130
+        command.signal_all(signal.SIGINT)
+        command.until(lambda: "Press Ctrl-C again" in command.output)
+        time.sleep(1.1)  # Any sooner counts as the same keypress.
+        command.signal_all(signal.SIGINT)
+        assert command.wait() == 130
     assert all(map(forked.is_gone, ranks))
 
 
-def is_rank(process):
-    with contextlib.suppress(psutil.Error):
-        return "treadle.stage" in process.cmdline()
-
-
-def test_a_signal_before_a_fresh_rank_has_a_handler_ends_cleanly(run):
-    with run.start(fresh=True) as command:
-        command.until(lambda: any(map(is_rank, command.children())), poll=0.002)
-        command.signal_all(signal.SIGUSR1)
-        assert command.wait() == 128 + signal.SIGUSR1
+def test_a_signal_before_a_fresh_rank_has_a_handler_ends_cleanly(run, tmp_path):
+    early = "import os, signal; 'RANK' in os.environ and os.kill(os.getpid(), signal.SIGUSR1)"
+    (tmp_path / "sitecustomize.py").write_text(early)
+    environment = {"PYTHONPATH": str(tmp_path)}
+    command = run.train(fresh=True, environment=environment, expect=128 + signal.SIGUSR1)
     assert "Stopped by SIGUSR1 at step 0" in command.output
     assert "Traceback" not in command.output
     run.train()

@@ -65,10 +65,9 @@ def test_compiling_saving_and_sampling_on_one_rank_trip_nothing(run):
 
 
 def test_a_suspended_run_goes_on(run):
-    with run.start(*TWO, WATCHED, *fault("SIGSTOP", 2)) as command:
+    with run.start(*TWO, WATCHED, *fault("suspend_all", 2)) as command:
         command.until(run.has_struck)
         command.until(lambda: psutil.Process(run.pid(0)).status() == psutil.STATUS_STOPPED)
-        command.signal_all(signal.SIGSTOP)
         time.sleep(TIMEOUT + 2)
         os.killpg(command.pid, signal.SIGCONT)
         assert command.wait() == 0, command.output
