@@ -39,7 +39,7 @@ def logged_in(server, tmp_path):
 def test_without_a_login_two_ranks_write_one_offline_run(server):
     more = ["+callbacks.samples=samples", "callbacks.samples.max_tokens=4"]
     more += ["callbacks.wandb.x_axis=tokens", "callbacks.wandb.artifacts=recipe"]
-    folder = run(tiny.FILE, [ON, *more, "launcher.devices=2", "+launcher.env.SOME_TOKEN=hush"])
+    folder = run(tiny.FILE, [ON, *more, "launcher.devices=2", "+launcher.env.SOMETHING=hush"])
     found = offline_run(folder)
     assert found.rows == folder.metrics()
     for slot in ("model", "optimizer", "train", "run"):
