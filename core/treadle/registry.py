@@ -1,11 +1,13 @@
 """Finds plugins by their entry points, and imports only the ones that are asked for."""
 
+import contextlib
 import functools
 import importlib.metadata
 import re
 import sys
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from treadle.errors import Refused, did_you_mean
 
@@ -13,6 +15,9 @@ KINDS = (
     "dataset", "tokenizer", "model", "objective", "optimizer", "schedule", "strategy", "callback",
     "launcher", "recipe",
 )  # fmt: skip
+
+_Packages: TypeAlias = dict[str, tuple[str, list[importlib.metadata.EntryPoint]]]
+"""By name, the version and entry points of each package that has plugins."""
 
 
 def group_of(kind: str) -> str:
@@ -49,37 +54,39 @@ class Plugin:
 
 
 @functools.cache
-def _entry_points() -> importlib.metadata.EntryPoints:
-    """Each package's, read on its own so that one with damaged metadata hides only its plugins."""
-    found: list[importlib.metadata.EntryPoint] = []
-    seen = set()
-    for package in importlib.metadata.distributions():
-        try:
-            points = [p for p in package.entry_points if p.group.startswith("treadle.")]
-            # A package that is installed twice counts where it comes first on the path.
-            if points and (name := _normalized(package.name)) not in seen:
-                seen.add(name)
-                found += points
-        except Exception:
-            continue
-    return importlib.metadata.EntryPoints(found)
+def plugins(kind: str) -> tuple[Plugin, ...]:
+    found = [
+        Plugin(kind, point.name, package, version, point)
+        for package, (version, points) in _installed().items()
+        for point in points
+        if point.group == group_of(kind)
+    ]
+    return tuple(sorted(found, key=lambda plugin: (plugin.name, plugin.package)))
 
 
 @functools.cache
-def plugins(kind: str) -> tuple[Plugin, ...]:
-    found = []
-    packages: dict[int, tuple[str, str]] = {}  # Reading a package's metadata takes milliseconds.
-    for point in _entry_points().select(group=group_of(kind)):
-        assert point.dist is not None
-        if id(point.dist) not in packages:
-            packages[id(point.dist)] = (_normalized(point.dist.name), point.dist.version)
-        found.append(Plugin(kind, point.name, *packages[id(point.dist)], point))
-    return tuple(sorted(found, key=lambda plugin: (plugin.name, plugin.package)))
+def _installed() -> _Packages:
+    """A package that is installed twice counts where it comes first on the path."""
+    found: _Packages = {}
+    for folder in reversed(sys.path):
+        with contextlib.suppress(OSError):
+            found |= _packages_in(str(path := Path(folder).absolute()), path.stat().st_mtime_ns)
+    return found
+
+
+@functools.cache
+def _packages_in(folder: str, _changed: int) -> _Packages:
+    found = {}
+    for package in importlib.metadata.distributions(path=[folder]):
+        with contextlib.suppress(Exception):  # Damaged metadata hides only its own plugins.
+            if points := [p for p in package.entry_points if p.group.startswith("treadle.")]:
+                found[_normalized(package.name)] = (package.version, points)
+    return found
 
 
 def forget() -> None:
     """Look again next time, as packages may have been installed."""
-    _entry_points.cache_clear()
+    _installed.cache_clear()
     plugins.cache_clear()
 
 

@@ -1,4 +1,4 @@
-"""Stores a half-finished run for later releases to resume: `python make_stored_run.py format1`.
+"""Stores a half-finished run for later releases to resume: `make_stored_run.py format1`.
 
 The recipe is `recipe.py` in the named folder. It trains on two processes until its own callback
 stops it by a signal; a copy is then finished, for the expected metrics. What would describe this
@@ -49,7 +49,7 @@ def make(stored):
 
 def _anonymize(stored, place):
     checkout = str(Path(__file__).resolve().parents[2])
-    private = {socket.gethostname(): "host", place: PLACE, checkout: "/checkout"}
+    private = {f'"{socket.gethostname()}"': '"host"', place: PLACE, checkout: "/checkout"}
     private |= {sys.prefix: "/python", sys.base_prefix: "/python", str(Path.home()): "/home"}
     for file in filter(Path.is_file, stored.rglob("*")):
         if file.suffix in (".json", ".yaml", ".jsonl") and "checkpoints" not in file.parts:

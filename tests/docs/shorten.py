@@ -1,17 +1,19 @@
-"""What the docs' test adds to a command, so that it trains for a moment."""
+"""What the docs' test changes in a command, so that it trains for a moment."""
 
-from pathlib import Path
+import re
 
-TAKE_A_RECIPE = ("train", "check", "prepare", "show", "lock", "sweep")
 SHORT = {"train.steps": 4, "train.eval_tokens": 256}
-LENGTHS = ("train.steps", "train.tokens", "train.epochs")
+LENGTHS = {"train.steps", "train.tokens", "train.epochs"}
 
 
 def shortened(arguments):
-    """Keys that the command sets itself are left as they are."""
-    if len(arguments) < 2 or arguments[0] not in TAKE_A_RECIPE or Path(arguments[1]).is_dir():
+    """A length that the command gives is cut to a twentieth, so longer runs stay longer."""
+    if arguments[:1] not in (["train"], ["sweep"], ["lock"]) and "--locked" not in arguments:
         return arguments
-    given = {word.partition("=")[0].lstrip("+~") for word in arguments}
-    if given & {*LENGTHS}:
-        given |= {*LENGTHS}
-    return [*arguments, *(f"{key}={value}" for key, value in SHORT.items() if key not in given)]
+    words = [
+        re.sub(r"^train\.steps=(\d{3,})$", lambda m: f"train.steps={int(m[1]) // 20}", word)
+        for word in arguments
+    ]
+    given = {word.partition("=")[0].lstrip("+~") for word in words}
+    given |= LENGTHS if given & LENGTHS else set()
+    return [*words, *(f"{key}={value}" for key, value in SHORT.items() if key not in given)]

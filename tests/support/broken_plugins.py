@@ -97,9 +97,12 @@ class Net(Network):
 @dataclass(kw_only=True)
 class BrokenModel(Model):
     fault: str
+    dropout: float = 0.1
 
     def build(self, vocab_size, seq_len):
-        return Net(self.fault, vocab_size)
+        network = Net(self.fault, vocab_size)
+        network.block.attention.dropout = self.dropout  # It must not hide a wrong TP plan.
+        return network
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,7 @@ import pkgutil
 import pydantic
 
 from treadle import registry
+from treadle.provenance.software import installed_versions
 
 _modules = ["torch.distributed.fsdp", "torch.profiler", "treadle.loop.trainer", "treadle.loop.rank"]
 for _plugin in registry.of_package("treadle"):
@@ -22,5 +23,6 @@ for _module in _modules:
     with contextlib.suppress(Exception):  # A rank that needs it will say why.
         importlib.import_module(_module)
 registry.forget()  # A rank may have a longer path.
+installed_versions()
 pydantic.TypeAdapter(list[int])
 gc.freeze()  # Or each rank's first collection would copy every page.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from treadle.errors import Refused, TreadleError
 from treadle.loop.weights import derive_seed
 from treadle.nn import Batch, Network, Root, padded
+from treadle.plan import Plan
 from treadle.testing.bench import Bench
 from treadle.testing.checks import runs
 from treadle.testing.checks.objectives import batch_of
@@ -81,7 +82,7 @@ def keeps_its_ties(bench: Bench) -> None:
             raise Fault(f"'{alias}' is tied to '{source}', which is itself only an alias.")
         if network.get_parameter(alias).shape != network.get_parameter(source).shape:
             raise Fault(f"'{alias}' is tied to '{source}', which has another shape.")
-    holders = defaultdict(list)
+    holders: dict[int, list[str]] = defaultdict(list)
     for path, module in network.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
             holders[id(parameter)] += [] if name in ties else [name]
@@ -93,7 +94,7 @@ def keeps_its_ties(bench: Bench) -> None:
 
 
 def declares_its_outputs(bench: Bench) -> None:
-    network, batch = _filled(bench), batch_of(bench, range(3))
+    network, batch = _filled(bench.plan), batch_of(bench, range(3))
     output = network.train()(batch)
     wanted = tuple(batch.tokens.shape)
     if tuple(output.hidden.shape[:-1]) != wanted:
@@ -113,7 +114,7 @@ def declares_its_outputs(bench: Bench) -> None:
 def is_causal(bench: Bench) -> None:
     if not bench.plan.network.structure.causal:
         raise Skip("its Structure says that it isn't.")
-    network, batch = _filled(bench), batch_of(bench, range(2))
+    network, batch = _filled(bench.plan), batch_of(bench, range(2))
     length = batch.tokens.shape[1]
     for first in (length - 1, length // 2 + 1, length // 2, 1):
         before, after = _outputs(bench, network, batch, (slice(None), slice(first, None)))
@@ -125,7 +126,9 @@ def is_causal(bench: Bench) -> None:
 
 
 def keeps_sequences_apart(bench: Bench) -> None:
-    before, after = _outputs(bench, _filled(bench), batch_of(bench, range(3)), (slice(1, None),))
+    before, after = _outputs(
+        bench, _filled(bench.plan), batch_of(bench, range(3)), (slice(1, None),)
+    )
     for name in before:
         if _moved(before[name][0], after[name][0]):
             raise Fault(
@@ -140,7 +143,7 @@ def keeps_segments_apart(bench: Bench) -> None:
     second = (torch.arange(batch.tokens.shape[1]) >= half).expand_as(batch.tokens)
     positions = (batch.positions - half * second).clamp(min=0)
     batch = batch.replace(segments=second.int(), positions=positions)
-    network = _filled(bench)
+    network = _filled(bench.plan)
     try:
         before, after = _outputs(bench, network, batch, (slice(None), slice(half)))
     except (Refused, NotImplementedError) as error:
@@ -153,7 +156,7 @@ def keeps_segments_apart(bench: Bench) -> None:
 
 
 def gives_every_parameter_a_gradient(bench: Bench) -> None:
-    network = _filled(bench).train()
+    network = _filled(bench.plan).train()
     root = Root(network, bench.plan.objective, bench.plan.vocab_size)
     missing = {name: p for name, p in network.named_parameters() if p.requires_grad}
     for first in range(0, 64, 8):
@@ -172,7 +175,7 @@ def gives_every_parameter_a_gradient(bench: Bench) -> None:
 
 
 def runs_in_bf16(bench: Bench) -> None:
-    network = _filled(bench).train()
+    network = _filled(bench.plan).train()
     for parameter in network.parameters():
         parameter.data = parameter.data.bfloat16()
     root = Root(network, bench.plan.objective, bench.plan.vocab_size)
@@ -189,15 +192,13 @@ def runs_in_bf16(bench: Bench) -> None:
 
 
 def matches_one_process_under_fsdp2(bench: Bench) -> None:
-    _skip_if_random(bench)
     cause = "Its result depends on how the batch or the weights are divided."
-    runs.require_layout(bench, "fsdp2", runs.FSDP2, cause)
+    runs.require_layout(bench, "fsdp2", runs.FSDP2, cause, _without_randomness(bench))
 
 
 def matches_one_process_under_tp(bench: Bench) -> None:
     if not bench.plan.network.structure.tp:
         raise Skip("it declares no TP plan.")
-    _skip_if_random(bench)
     cause = "Its TP plan (Structure.tp) doesn't describe what `forward` does."
     _require_declared(bench, "tp", runs.TP, cause)
 
@@ -205,7 +206,6 @@ def matches_one_process_under_tp(bench: Bench) -> None:
 def matches_one_process_under_cp(bench: Bench) -> None:
     if bench.plan.network.structure.kv_heads is None:
         raise Skip("it doesn't declare Structure.kv_heads.")
-    _skip_if_random(bench)
     cause = (
         "Structure.kv_heads declares that tokens meet only in treadle.nn.Attention, and that "
         "positions come from `batch.positions`."
@@ -214,8 +214,9 @@ def matches_one_process_under_cp(bench: Bench) -> None:
 
 
 def _require_declared(bench: Bench, name: str, overrides: tuple[str, ...], cause: str) -> None:
+    steady = _without_randomness(bench)
     try:
-        runs.require_layout(bench, name, overrides, cause)
+        runs.require_layout(bench, name, overrides, cause, steady)
     except TreadleError as error:
         raise Fault(f"{cause} The run failed:\n{error}") from None
 
@@ -227,20 +228,20 @@ def _initial(network: Network, name: str, like: Tensor, fill: int, seed: int = 0
     return tensor
 
 
-def _filled(bench: Bench) -> Network:
+def _filled(plan: Plan) -> Network:
     """In plain torch. Noise keeps a layer that starts at zero from hiding others."""
-    network, noise = bench.plan.build_network(), torch.Generator().manual_seed(0)
+    network, noise = plan.build_network(), torch.Generator().manual_seed(0)
     values = {}
     for name, like in network.named_tensors().items():
-        value = _initial(bench.plan.network, name, like, 0)
+        value = _initial(plan.network, name, like, 0)
         if isinstance(like, nn.Parameter):
             value += 0.05 * torch.randn(like.shape, generator=noise)
             value = nn.Parameter(value, like.requires_grad)
         values[id(like)] = value
     for module in network.modules():
-        for name, like in (*module._parameters.items(), *module._buffers.items()):
-            if like is not None:
-                setattr(module, name, values[id(like)])
+        for name, held in (*module._parameters.items(), *module._buffers.items()):
+            if held is not None:
+                setattr(module, name, values[id(held)])
     return network.eval()
 
 
@@ -262,15 +263,25 @@ def _moved(before: Tensor, after: Tensor) -> bool:
     return bool((before - after).abs().max() > 2e-5 * before.abs().max())
 
 
-@torch.no_grad()
-def _skip_if_random(bench: Bench) -> None:
+def _without_randomness(bench: Bench) -> tuple[str, ...]:
+    """Overrides that turn dropout off, if it is on: its masks differ between layouts."""
     bench.straight()
-    network, batch, hidden = _filled(bench).train(), batch_of(bench, range(2)), []
+    if not _is_random(bench, bench.plan):
+        return ()
+    if "dropout" in bench.plan.config.tree["model"]:
+        plan = bench.job("model.dropout=0").plan.replace(codec=bench.plan.codec)
+        if not _is_random(bench, plan):
+            return ("model.dropout=0",)
+    raise Skip("it draws random numbers, which differ by layout. Add a Trial without dropout.")
+
+
+@torch.no_grad()
+def _is_random(bench: Bench, plan: Plan) -> bool:
+    network, batch, hidden = _filled(plan).train(), batch_of(bench, range(2)), []
     for seed in (0, 1):
         with runs.global_seed(seed):
             hidden.append(network(batch).hidden)
-    if _moved(*hidden):
-        raise Skip("it draws random numbers, which differ by layout. Add a Trial without dropout.")
+    return _moved(*hidden)
 
 
 CHECKS = (

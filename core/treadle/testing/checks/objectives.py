@@ -41,8 +41,8 @@ def frames_samples(bench: Bench) -> None:
             raise Fault(f"it gives ids outside the vocabulary of {plan.vocab_size}.")
         if not (np.isfinite(example.weights) & (example.weights >= 0)).all():
             raise Fault("a weight is negative or not finite.")
-        if _arrays(example).keys() != _arrays(examples[0]).keys():
-            raise Fault("its examples don't all have the same arrays, so they can't be stacked.")
+        if example.extras.keys() != examples[0].extras.keys():
+            raise Fault("its examples don't all have the same `extras`, so they can't be stacked.")
     if not any(example.weights.any() for example in examples):
         raise Fault("no target has any weight.")
     if (count := np.count_nonzero(examples[-1].weights)) > size + 2:

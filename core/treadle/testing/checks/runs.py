@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -47,12 +47,14 @@ def require_match(bench: Bench, expected: RunFolder, got: RunFolder, cause: str)
         raise Fault(f"{summary(found)}. {cause}")
 
 
-def require_layout(bench: Bench, name: str, overrides: tuple[str, ...], cause: str) -> None:
+def require_layout(
+    bench: Bench, name: str, layout: Sequence[str], cause: str, both: Sequence[str] = ()
+) -> None:
     """One process's checkpoint, resumed on a layout, must end as that process did."""
-    straight = bench.straight()
+    straight = bench.train("changed", *both) if both else bench.straight()
     if "resumes exactly" in bench.failed:
         raise Skip("it doesn't resume on one layout yet.")
-    require_match(bench, straight, bench.resume(name, straight, *overrides), cause)
+    require_match(bench, straight, bench.resume(name, straight, *both, *layout), cause)
 
 
 @contextlib.contextmanager

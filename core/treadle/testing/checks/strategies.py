@@ -4,12 +4,19 @@ from treadle.errors import Refused
 from treadle.runs.folder import RunFolder
 from treadle.testing.bench import Bench, partners
 from treadle.testing.checks import runs
+from treadle.testing.report import Fault, Skip
 
 _ALONE = ("strategy=single", "launcher.devices=1", "train.micro_batch=6")
+_GENERATE = (
+    "+callbacks.samples=treadle:samples",
+    "callbacks.samples.temperature=0",
+    "callbacks.samples.max_tokens=2",
+    "callbacks.samples.prompts=abc",
+)
 
 
 def passes_preflight(bench: Bench) -> None:
-    given = bench.overrides
+    given = [*_GENERATE, *bench.overrides]
     bench.overrides = ["launcher.devices=2", "train.micro_batch=2", *given]
     try:
         bench.job().check()
@@ -21,6 +28,15 @@ def passes_preflight(bench: Bench) -> None:
 def matches_single(bench: Bench) -> None:
     cause = "Gradients must be summed over all ranks and micro-batches, and totals count once."
     runs.require_match(bench, _single(bench), bench.straight(), cause)
+
+
+def generates_as_single_does(bench: Bench) -> None:
+    if bench.plan.precision != "fp32" or "matches single" in bench.failed:
+        raise Skip("its weights aren't those of `single` to fp32's rounding.")
+    if bench.straight().texts() != _single(bench).texts():
+        raise Fault(
+            "`Engine.logits` must give the whole vocabulary's, after each row's last token."
+        )
 
 
 def resumes_from_single(bench: Bench) -> None:
@@ -46,6 +62,7 @@ CHECKS = (
     passes_preflight,
     runs.trains,
     matches_single,
+    generates_as_single_does,
     runs.resumes_exactly,
     resumes_from_single,
     resumes_on_single,
