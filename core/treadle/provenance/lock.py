@@ -52,8 +52,8 @@ def enforce(job: Job, recipe: str, swept: Sequence[str] = ()) -> None:
     def compare(section: str, now: dict[str, Any], is_free: Callable[[str], bool]) -> list[str]:
         then = stored[section]
         keys = [k for k in dict.fromkeys([*then, *now]) if not is_free(k)]
-        shown = [(k, _shown(then, k), _shown(now, k)) for k in keys]
-        return [f"{key}: {old} in the lock, {new} now" for key, old, new in shown if old != new]
+        changed = [k for k in keys if (k in then, then.get(k)) != (k in now, now.get(k))]
+        return [f"{k}: {_shown(then, k)} in the lock, {_shown(now, k)} now" for k in changed]
 
     def is_swept(*slots: str) -> bool:
         return any(is_under(key, slots) for key in swept)

@@ -197,5 +197,5 @@ def _close(mirror: MirrorProcess, folder: RunFolder, status: int, seconds: float
 def _never_fatal(folder: RunFolder) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except Exception as error:
         log.warning(f"W&B couldn't start: {error}. To send the run later: {_sync_command(folder)}")

@@ -125,7 +125,7 @@ def test_a_lock_survives_a_move_and_operational_changes(recipe, tmp_path):
     assert str(tmp_path) not in recipe.with_suffix(".lock").read_text()
     moved = Path(shutil.copytree(recipe.parent, tmp_path / "moved"), "mine.py")
     os.utime(moved.with_name("corpus.jsonl"), (0, 0))
-    text = moved.with_suffix(".lock").read_text()
+    text = moved.with_suffix(".lock").read_text().replace(": 1.0,", ": 1,")  # As jq may write it.
     moved.with_suffix(".lock").write_text("\ufeff" + text.replace("\n", "\r\n"))  # As on Windows.
     enforce(moved, "launcher.devices=2", "train.micro_batch=1", "+callbacks.profiler=profiler")
     treadle("sweep", moved, "optimizer.lr=1,2", "--locked", "--dry-run")
