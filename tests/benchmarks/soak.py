@@ -34,8 +34,8 @@ def soak(home, kills, fresh, seed, width=64, say=lambda _: None):
     steps = 4 * kills + 20
     settings = [*TWO, f"train.steps={steps}", f"model.width={width}", "train.eval_every=25"]
     run, reference = Subject(home / "killed" / "run"), Subject(home / "whole" / "run")
-    began = time.monotonic()
     with reference.start(*settings) as command:
+        began = time.monotonic()
         command.until(reference.metrics_file.exists)
         start_up = time.monotonic() - began
         assert command.wait() == 0, command.output
