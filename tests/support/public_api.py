@@ -45,7 +45,7 @@ def entries(name, value):
     made_by_treadle = value in (treadle.Context, treadle.Plan, treadle.Config)
     own_init = "__init__" in vars(value) and not getattr(value, "_is_protocol", False)
     found = {name: _signature(value) if own_init and not made_by_treadle else {}}
-    subclassed = issubclass(value, treadle.Component | abc.ABC)
+    subclassed = bool({treadle.Component, abc.ABC} & {*value.__mro__})
     for owner in reversed(value.__mro__):
         if not owner.__module__.startswith(("treadle", value.__module__)):
             continue

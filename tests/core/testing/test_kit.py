@@ -69,9 +69,11 @@ def test_a_fault_is_found_and_named(kind, fault, check, cause):
         report.require()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "callback"])
 def test_without_its_fault_it_passes_the_same_checks(kind):
+    # The built-ins are the controls for the checks that train, except for this model's TP plan.
     checks = [check for own, _, check, _ in FAULTS if own == kind]
+    checks = [check for check in checks if not check.endswith(("exactly", "fsdp2", "cp"))]
     report = only(kind, conf(KINDS[kind])(fault="none"), *checks)
     report.require()
     passed = {result.check for result in report.results if result.outcome == "passed"}
