@@ -1,6 +1,6 @@
 """How near TPE with pruning comes to a 16-point grid's best loss, and for how many steps.
 
-    python tests/benchmarks/tpe_against_grid.py [--seeds 0 1 2] [--steps 150] [--trials 12]
+    python tests/benchmarks/tpe_against_grid.py [--seeds 0 1 2] [--steps 150] [--trials 10]
 
 Each seed sets both `run.seed` and the search's seed, and has a grid of its own.
 """
@@ -31,7 +31,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--root", help="Keep the runs here, so that the benchmark can resume.")
     given = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
