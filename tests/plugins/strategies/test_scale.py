@@ -7,7 +7,7 @@ import types
 import psutil
 import pytest
 
-from treadle import Config, Plan, Recipe, Train
+from treadle import Config, Plan, Recipe, Train, Update
 from treadle.testing import spawn
 
 GPT3_20B = ["model=gpt", "model.layers=44", "model.width=6144", "model.heads=48"]
@@ -45,7 +45,7 @@ def build_one_rank(overrides, vocabulary, rank, ranks, with_storage, result):
         updater = plan.optimizer.build(shards, plan.network, 0)
         zeros = {name: torch.zeros_like(shard.local) for name, shard in shards.items()}
         one, no = torch.ones(()), torch.zeros(())
-        updater.step(types.SimpleNamespace(step=1, lr=0, gradients=zeros, divisor=one, skip=no))
+        updater.step(Update(step=1, lr=0, gradients=zeros, divisor=one, skip=no))
         tensors = {}
         flatten(updater.state_dict(), "optimizer", tensors, False)
         facts["moments"] = sum(s.local.numel() for s in tensors.values() if s.shape)
