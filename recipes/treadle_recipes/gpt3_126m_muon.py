@@ -6,7 +6,7 @@ from treadle_plugins.schedules import WSD
 from treadle_recipes import gpt3_126m
 
 recipe = gpt3_126m.recipe.replace(
-    optimizer=conf(Muon)(lr=2e-3),
+    optimizer=conf(Muon)(lr=4e-3),
     schedule=conf(WSD)(warmup="10%", decay="50%"),
     train=Train(epochs=1, seq_len=2048, global_batch=16),
 ).override("model.dropout=0", "data.split=99,1")

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 # Rows, columns and depth of a tile, warps, and pipeline stages. Two programs fit on each
 # multiprocessor, so that one multiplies while the other finishes its tile.
 FORWARD = (128, 128, 64, 8, 3)
-BACKWARD = (128, 128, 64, 8, 3)
+BACKWARD = (128, 128, 64, 4, 3)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

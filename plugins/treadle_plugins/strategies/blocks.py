@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from treadle import import_extra
 
@@ -47,12 +47,18 @@ def _recomputing(forward: Callable[..., Any], selective: bool, *args: Any, **kwa
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if selective:
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=_keep_dear, **kwargs)
+        kwargs["context_fn"] = _keep_dear
+    elif torch.compiler.is_compiling():
+        kwargs["context_fn"] = _keep_nothing  # Left to itself, the compiler keeps matmuls' outputs.
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def _keep_dear() -> Any:
     return create_selective_checkpoint_contexts(_DEAR_TO_RECOMPUTE)
+
+
+def _keep_nothing() -> Any:
+    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def compiler_works(device: torch.device) -> bool:
