@@ -13,6 +13,9 @@ from treadle.errors import Refused
 if TYPE_CHECKING:
     from treadle.runs.folder import RunFolder
 
+OVERRIDES_FOLLOW = {"ignore_unknown_options": True}
+"""So that `--steps=3` is answered with the key that was meant."""
+
 RecipeArgument: TypeAlias = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A recipe file, or a name such as quickstart.")
 ]

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from treadle.cli.arguments import (
+    OVERRIDES_FOLLOW,
     JsonOption,
     LockedOption,
     OverridesArgument,
     RecipeArgument,
     print_json,
 )
+from treadle.console import log
 from treadle.loop import signals
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-@app.command()
+@app.command(context_settings=OVERRIDES_FOLLOW)
 def train(
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
@@ -76,7 +78,7 @@ def _print_ending(job: Job, recipe: str) -> None:
     print("Next, try:", *(f"  {shlex.join([program, *idea])}" for idea in ideas), sep="\n")
 
 
-@app.command()
+@app.command(context_settings=OVERRIDES_FOLLOW)
 def prepare(
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
@@ -96,6 +98,8 @@ def prepare(
         job.prepare_data(share)
     assert job.plan.prepared is not None
     stores = job.plan.prepared.stores
+    if share is not None:
+        log.info(f"Share {shard} is done. Once all are, `prepare` or `train` joins them.")
     if as_json:
         print_json({"stores": [dataclasses.asdict(store) for store in stores]})
         return
@@ -106,7 +110,7 @@ def prepare(
         print(f"{split}: {documents:,} documents, {tokens:,} tokens, in {place}")
 
 
-@app.command()
+@app.command(context_settings=OVERRIDES_FOLLOW)
 def show(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe, or a run folder.")],
     overrides: OverridesArgument = None,

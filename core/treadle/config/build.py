@@ -78,7 +78,10 @@ def _build_node(
     except (Refused, ValueError, TypeError) as error:
         raise Refused(f"{key}: {owner}: {error}") from None
     if expected.kind and not isinstance(made, contract := CONTRACTS[expected.kind]):
-        raise Refused(f"{key}: {owner} does not make a treadle.{contract.__name__}.")
+        raise Refused(
+            f"{key}: {owner} does not make a treadle.{contract.__name__}. "
+            f"`treadle plugins new NAME --kind {expected.kind}` writes one to start from."
+        )
     return made, canonical
 
 

@@ -31,9 +31,15 @@ class Override:
     @classmethod
     def parse(cls, line: str) -> "Override":
         match = _FORM.fullmatch(line)
+        if line.startswith("-"):
+            word = line.lstrip("-").partition("=")[0].replace("-", "_")
+            hint = "" if "." in word else f" {_suggest_section(word)}"
+            raise Refused(f"No option {line}: see --help. Settings are written KEY=VALUE.{hint}")
         if not match or (match[3] is None and match[1] != "~"):
             raise Refused(f"'{line}' is not an override. Write KEY=VALUE, as in train.steps=100.")
         path = tuple(match[2].split("."))
+        if match[2] in SLOTS and not SLOTS[match[2]].kind and match[1] != "~":
+            raise Refused(f"{match[2]} is a section, not a key. Write {match[2]}.KEY=VALUE.")
         if path[0] not in SLOTS:
             raise Refused(f"{match[2]}: no such key. {_suggest_section(path[0])}")
         return cls(path, None if match[1] == "~" else match[3])
@@ -168,6 +174,11 @@ def _suggest_section(word: str) -> str:
         record = SLOTS[section].record
         if record and word in signature_of(record).settings:
             return f"Did you mean '{section}.{word}'?"
+    for slot in SLOTS:
+        if SLOTS[slot].kind:
+            default = plain(registry.default_for(slot, {}), SLOTS[slot], None, slot)
+            if (target := target_of(default, SLOTS[slot])) and signature_of(target).accepts(word):
+                return f"Did you mean '{slot}.{word}'?"
     return did_you_mean(word, SLOTS)
 
 

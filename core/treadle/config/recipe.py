@@ -16,7 +16,7 @@ from treadle import registry
 from treadle.config import overrides as grammar
 from treadle.config.schema import signature_of
 from treadle.config.settings import Run, Train
-from treadle.config.tree import ORIGIN, PLUGIN, SLOTS, TARGET, Node, plain
+from treadle.config.tree import ORIGIN, PLUGIN, SLOTS, TARGET, UNCALLED, Node, plain
 from treadle.contracts.callback import Callback
 from treadle.contracts.dataset import Dataset
 from treadle.contracts.launcher import Launcher
@@ -53,6 +53,7 @@ def conf(target: Callable[P, T]) -> Callable[P, T]:
         setattr(config, ORIGIN, _folder_of(_calling_frame()))
         return config
 
+    setattr(configure, UNCALLED, target.__name__)
     return configure
 
 
@@ -94,6 +95,8 @@ class Recipe:
 
     def override(self, *overrides: str) -> Recipe:
         """A copy with overrides applied, as on the command line: `"optimizer.lr=1e-4"`."""
+        if not all(isinstance(line, str) for line in overrides):
+            raise Refused("override() takes strings, one by one: recipe.override(*lines).")
         changed = {grammar.Override.parse(line).path[0] for line in overrides}
         tree = to_tree(self, overrides, _folder_of(_calling_frame()))
         dropped = dict.fromkeys(registry.default_for("callbacks", tree))
@@ -114,6 +117,8 @@ def to_tree(recipe: Recipe, overrides: Sequence[str], folder: Path) -> Node:
             tree[slot] = _callbacks(value, registry.default_for(slot, tree), origin)
         else:
             tree[slot] = plain(value, expected, origin, slot)
+        if expected.record and not isinstance(tree[slot], dict | None):
+            raise Refused(f"{slot}: expected {expected}(...), but got {value!r}.")
         grammar.apply(tree, [o for o in own if len(o.path) == 1], folder)
         if tree.get(slot) is None:
             default = registry.default_for(slot, tree) if expected.kind else {}

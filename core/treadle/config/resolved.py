@@ -163,6 +163,8 @@ def load_recipe(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
     if text.endswith(".py") or os.sep in text:
         near = [file.name for file in path.parent.glob("*.py")]
         raise Refused(f"No recipe file {text}. {did_you_mean(path.name, near) if near else ''}")
+    if Path(f"{text}.py").is_file() and text not in (p.name for p in registry.plugins("recipe")):
+        raise Refused(f"No recipe named '{text}' is installed. Did you mean '{text}.py'?")
     plugin = registry.find("recipe", text)
     if not isinstance(found := plugin.load(), Recipe):
         raise Refused(f"The recipe '{text}' of the package {plugin.package} is not a Recipe.")

@@ -149,9 +149,8 @@ def _adapter(annotation: Any) -> Any:
     if id(annotation) not in _adapters:
         settings = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
         # In a list, because pydantic takes no settings for a dataclass at the top.
-        adapter: Any = pydantic.TypeAdapter(
-            types.GenericAlias(list, (annotation,)), config=settings
-        )
+        listed: Any = types.GenericAlias(list, (annotation,))
+        adapter = pydantic.TypeAdapter(listed, config=settings)
         _adapters[id(annotation)] = (annotation, adapter)
     return _adapters[id(annotation)][1]
 

@@ -1,5 +1,6 @@
 """The `train` and `run` sections of a recipe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
 
@@ -67,7 +68,7 @@ class Run:
     """For prepared data and compiled code. The default is `$TREADLE_CACHE` or ~/.cache/treadle."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data, masks and dropout."""
-    stages: Operational[tuple[Stage, ...]] = ("prepare", "train")
+    stages: Operational[Sequence[Stage]] = ("prepare", "train")
     """What `treadle train` does."""
     parent: LocalPath | None = None
     """`RUN[:STEP]`: start from that run's weights, optimizer, step and data position."""

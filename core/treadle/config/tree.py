@@ -24,6 +24,8 @@ Node: TypeAlias = dict[str, Any]
 PLUGIN, TARGET = "_plugin_", "_target_"
 ORIGIN = "__treadle_origin__"
 """The attribute in which `conf` notes the folder of the file that called it."""
+UNCALLED = "__treadle_target__"
+"""The attribute by which a `conf(X)` that lacks its second brackets is recognised."""
 
 # The model comes first, because the defaults for other slots depend on it.
 SLOTS: dict[str, Type] = {
@@ -53,7 +55,7 @@ def target_of(value: Any, expected: Type) -> Callable[..., Any] | None:
         return None
     if PLUGIN in value:
         return plugin_in(value, expected).load()  # type: ignore[no-any-return]
-    return sources.locate(value[TARGET]) if TARGET in value else expected.record  # type: ignore[no-any-return]
+    return sources.locate(value[TARGET]) if TARGET in value else expected.record
 
 
 def plugin_in(node: Node, expected: Type) -> registry.Plugin:
@@ -96,6 +98,8 @@ def plain(value: Any, expected: Type, folder: Path | None, key: str) -> Any:
         return [plain(item, item_type, folder, f"{key}.{i}") for i, item in enumerate(items)]
     if isinstance(value, type) and issubclass(value, Component) and expected.kind:
         return _from_mapping({TARGET: import_path(value)}, expected, folder, key)
+    if name := getattr(value, UNCALLED, None):
+        raise Refused(f"{key}: conf({name}) needs its settings, if only none: conf({name})().")
     if hasattr(value, "__array__"):
         return plain(value.tolist(), expected, folder, key)
     if hasattr(value, "__qualname__"):

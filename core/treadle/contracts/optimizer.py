@@ -29,7 +29,7 @@ class Update:
     skip: Tensor
     """An fp32 scalar. If it is 1, the gradients aren't finite and the weights must not change."""
     copies: dict[str, Tensor] = field(default_factory=dict)
-    """bf16 copies of weights, offered where Triton works. To save a pass, write some and pop them."""
+    """bf16 copies of weights, offered where Triton works. Pop any that you write yourself."""
 
 
 class Updater(ABC):

@@ -75,7 +75,7 @@ class Engine(ABC):
         """Catch up after `parameters` were written to."""
 
     def working_copies(self) -> dict[str, Tensor]:
-        """For `Update.copies`: a new dict of the copies of `parameters` that an updater may write."""
+        """For `Update.copies`: a new dict of copies of `parameters` that an updater may write."""
         return {}
 
     def weights_updated(self, stale: Collection[str]) -> None:

@@ -193,7 +193,7 @@ class Trainer:
             self.call("on_log")
 
     def _agree(self) -> tuple[int, bool, bool]:
-        """Whether any rank has a signal, wants to stop or wants to save. Commits a finished save."""
+        """Whether any rank has a signal, or wants to stop or save. Commits a finished save."""
         ctx = self.ctx
         mine = [signals.received(), ctx._stop_reason is not None, ctx._wants_save]
         stopped_by, stop, save, writing = self.peers.max([*mine, self.saver.is_writing])

@@ -51,7 +51,7 @@ def initial_tensor(network: Network, name: str, like: Tensor, seed: int) -> Tens
 
     if like.is_floating_point():
         tensor = over(torch.nan)
-        unset = tensor.numel() and tensor.max().isnan()
+        unset = bool(tensor.numel() and tensor.max().isnan())
     else:
         tensor = over(0)
         unset = not torch.equal(tensor, over(1))

@@ -42,7 +42,7 @@ class Head:
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """The sum of each position's loss times its weight. Pass all positions, or a selection."""
         hidden = self.transform(hidden).flatten(0, -2)
-        loss: Tensor = _FusedLoss.apply(
+        loss: Tensor = _FusedLoss.apply(  # type: ignore[no-untyped-call]
             hidden, self.weight, self.bias, targets.flatten(), weights.flatten().float(), self,
             torch.is_grad_enabled(),
         )  # fmt: skip

@@ -50,8 +50,8 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     count = plan.parameter_count / (layout.tp * layout.stages)
     working = 4 if plan.precision == "fp32" else 2
     master = 2 if plan.optimizer.weight_precision == "bf16" else 4
-    rows, width = network.head_layer.weight.shape
-    rows /= layout.tp
+    head = network.head_layer.weight
+    rows, width = len(head) / layout.tp, head.shape[1]
 
     owned = 0 if layout.offload and hardware.kind == "cuda" else count / (layout.shards * layout.cp)
     weights, gradients = owned * master, owned * master

@@ -75,7 +75,8 @@ class RunFolder:
         if not (stored := self._read("data.json")):
             return None
         stores = tuple(StoreInfo(**store) for store in stored["stores"])
-        return Prepared(**stored | {"stores": stores, "notes": tuple(stored["notes"])})
+        stored.update(stores=stores, notes=tuple(stored["notes"]))
+        return Prepared(**stored)
 
     @property
     def metrics_file(self) -> Path:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -22,7 +22,7 @@ class Profiler(Callback):
     """Steps to let pass after each start or resume, for compilation and caches to settle."""
     steps: Annotated[int, Field(ge=1)] = 3
     """Steps to record."""
-    ranks: tuple[int, ...] = (0,)
+    ranks: Sequence[int] = (0,)
     """The ranks that record."""
     memory: bool = False
     """Record allocations too."""

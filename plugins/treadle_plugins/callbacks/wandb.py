@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -41,13 +41,13 @@ class WandB(Callback):
     """The default is `$WANDB_NAME`, or the run folder's name."""
     group: str | None = None
     """The default is `$WANDB_RUN_GROUP`, or `run.group`, which a sweep sets."""
-    tags: tuple[str, ...] = ()
+    tags: Sequence[str] = ()
     """Labels to filter by."""
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` follows `$WANDB_MODE`. A run that can't go online is written offline."""
     x_axis: Literal["steps", "tokens"] = "steps"
     """What charts are drawn against."""
-    artifacts: tuple[Literal["recipe", "export"], ...] = ()
+    artifacts: Sequence[Literal["recipe", "export"]] = ()
     """What to upload besides: the recipe's files with config.yaml, and the exported model."""
     wait: Annotated[float, Field(ge=0)] = 20.0
     """Seconds that the last upload may take once training is over."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
@@ -47,7 +47,7 @@ class Blend(Dataset):
     )
     """Each source's share of the samples, on any scale. By default they are equal. A source of
     weight 0 is only validated on."""
-    fit_on: tuple[str, ...] = ()
+    fit_on: Sequence[str] = ()
     """The sources that a tokenizer learns from. By default all of them, by weight."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:

@@ -35,7 +35,7 @@ class Hub(DocumentDataset):
     """Which of the dataset's configurations to use, such as `sample-10BT`."""
     revision: str | None = None
     """A branch, tag or commit. With a full commit hash, prepared data is found offline."""
-    files: tuple[str, ...] = ()
+    files: Sequence[str] = ()
     """Patterns for the only files of the repository to read. Together they make its `train`."""
     field: str = "text"
     """The column that holds the text."""

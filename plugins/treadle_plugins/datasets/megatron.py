@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
@@ -47,7 +47,7 @@ class Megatron(Dataset):
     The tokens aren't copied. They are read once, to check their ids and to split them by hash.
     """
 
-    paths: tuple[LocalPath, ...] = ()
+    paths: Sequence[LocalPath] = ()
     """Prefixes such as `corpus_text_document`, either file of a pair, folders or patterns."""
     split: Ratios | None = None
     """The shares of train, validation and optionally test, as in `99990,8,2`. By default 1% of the

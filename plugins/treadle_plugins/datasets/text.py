@@ -33,17 +33,17 @@ class Text(DocumentDataset):
     Files may be compressed with gzip, zstd, bzip2 or xz. A document may have up to 256 MB.
     """
 
-    paths: tuple[LocalPath, ...] = ()
+    paths: Sequence[LocalPath] = ()
     """Files, folders, patterns such as `corpus/**/*.jsonl`, and fsspec URLs."""
     field: str = "text"
     """The field or column that holds the text. `a.b` reaches into a nested one."""
-    validation_paths: tuple[LocalPath, ...] = ()
+    validation_paths: Sequence[LocalPath] = ()
     """Files that are for validation. With these, `split` holds out nothing by default."""
-    test_paths: tuple[LocalPath, ...] = ()
+    test_paths: Sequence[LocalPath] = ()
     """Files that are for the test split."""
-    include: tuple[str, ...] = ()
+    include: Sequence[str] = ()
     """Of the files in folders, take only those that match one of these, such as `*.py`."""
-    exclude: tuple[str, ...] = ()
+    exclude: Sequence[str] = ()
     """Leave out files and folders that match one of these, such as `site-packages`. Hidden ones are
     always left out."""
     format: Format = "auto"

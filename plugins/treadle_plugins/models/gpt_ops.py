@@ -23,7 +23,7 @@ def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear) -> Tensor:
 
 
 def fused_feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear) -> Tensor:
-    rows: Tensor = _Fused.apply(x.flatten(0, -2), up.weight, up.bias, down.weight, down.bias)
+    rows: Tensor = _Fused.apply(x.flatten(0, -2), up.weight, up.bias, down.weight, down.bias)  # type: ignore[no-untyped-call]
     return rows.view(x.shape)
 
 

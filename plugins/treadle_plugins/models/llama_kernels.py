@@ -35,13 +35,13 @@ def _rotary_kernel(  # type: ignore[no-untyped-def]
         _store_one_of(b * cos + a * sin, q + HALF, k + HALF, v + HALF, is_q, is_k, is_v)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _load_one_of(q, k, v, is_q, is_k, is_v):  # type: ignore[no-untyped-def]
     other = tl.where(is_k, tl.load(k, mask=is_k), tl.load(v, mask=is_v))
     return tl.where(is_q, tl.load(q, mask=is_q), other).to(tl.float32)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _store_one_of(value, q, k, v, is_q, is_k, is_v):  # type: ignore[no-untyped-def]
     tl.store(q, value, mask=is_q)
     tl.store(k, value, mask=is_k)

@@ -5,7 +5,7 @@ from treadle.nn import TorchUpdater
 
 
 class AdamWUpdater(TorchUpdater):
-    """torch's fused AdamW; or, when there are working copies to refresh, a kernel that does both."""
+    """torch's fused AdamW; or, with working copies to refresh, a kernel that does both."""
 
     def step(self, update: Update) -> None:
         if not self.parameters.keys() <= update.copies.keys():

@@ -33,14 +33,14 @@ class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not input.requires_grad:
             return functional.linear(input, self.weight, self.bias)
-        return _LinearFunction.apply(input, self.weight.detach(), self.bias, self.total)  # type: ignore[no-any-return]
+        return _LinearFunction.apply(input, self.weight.detach(), self.bias, self.total)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Embedding(nn.Embedding):
     total: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        return _EmbeddingFunction.apply(input, self.weight, self.total)  # type: ignore[no-any-return]
+        return _EmbeddingFunction.apply(input, self.weight, self.total)  # type: ignore[no-any-return, no-untyped-call]
 
 
 # The write to `total` is not declared: the compiler can't yet mutate inputs in a backward graph.

@@ -1,4 +1,4 @@
-"""Collectives with gradients, which torch.compile can trace. Tensors are (sequences, tokens, ...)."""
+"""Collectives with gradients that torch.compile can trace, on (sequences, tokens, ...)."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class Route:
 
 def _gather(x: Tensor, size: int, name: str) -> Tensor:
     parts: Tensor = _ops.wait_tensor(_ops.all_gather_into_tensor(x.contiguous(), size, name))
-    return parts.unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(parts, 0, (size, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _scatter(x: Tensor, size: int, name: str) -> Tensor:
@@ -69,14 +69,14 @@ class _Exchange(torch.autograd.Function):
 
 def gather_sequence(x: Tensor, route: Route) -> Tensor:
     """From each rank's part of the sequence to the whole."""
-    return _Gather.apply(x, route.size, route.name)  # type: ignore[no-any-return]
+    return _Gather.apply(x, route.size, route.name)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def scatter_sequence(x: Tensor, route: Route) -> Tensor:
     """From each rank's term of a sum to this rank's part of the sequence of that sum."""
-    return _Scatter.apply(x, route.size, route.name)  # type: ignore[no-any-return]
+    return _Scatter.apply(x, route.size, route.name)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def exchange(x: Tensor, route: Route, cut: int, join: int) -> Tensor:
     """Divide dimension `cut` among the ranks, and make dimension `join` whole."""
-    return _Exchange.apply(x, route.size, route.name, cut, join)  # type: ignore[no-any-return]
+    return _Exchange.apply(x, route.size, route.name, cut, join)  # type: ignore[no-any-return, no-untyped-call]

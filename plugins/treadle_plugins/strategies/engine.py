@@ -129,4 +129,4 @@ class MeshEngine(Engine):
 
 
 def _attention_order() -> AbstractContextManager[object]:
-    return sdpa_kernel(_FASTEST_FIRST, set_priority=True)  # type: ignore[no-any-return]
+    return sdpa_kernel(_FASTEST_FIRST, set_priority=True)

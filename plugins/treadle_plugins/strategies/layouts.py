@@ -90,7 +90,7 @@ class DDP(_OnMesh):
 
 @dataclass(kw_only=True)
 class TP(_OnMesh):
-    """Tensor and sequence parallelism over all devices. To combine it with sharding, use `fsdp2`."""
+    """Tensor and sequence parallelism over all devices. With sharding, use `fsdp2`."""
 
     def layout(self, plan: Plan) -> Layout:
         return Layout(name="tp", tp=plan.world_size)
@@ -98,7 +98,7 @@ class TP(_OnMesh):
 
 @dataclass(kw_only=True)
 class FSDP2(_OnMesh):
-    """Shards weights, gradients and optimizer state over the devices that `tp` and `replicas` leave."""
+    """Shards weights, gradients and optimizer state over the devices that other degrees leave."""
 
     tp: Degree = 1
     """Ranks that divide each matrix, and the sequence between them. Keep it within one node."""
@@ -134,7 +134,7 @@ class FSDP2(_OnMesh):
 
 @dataclass(kw_only=True)
 class Auto(FSDP2):
-    """`single` on one device; `ddp` while the model's state takes under a third of one; else `fsdp2`.
+    """`single` on one device; `ddp` while the state takes under a third of one; else `fsdp2`.
 
     Changing any setting below chooses `fsdp2`.
     """

@@ -25,7 +25,8 @@ class ShardedEngine(MeshEngine):
     def __init__(self, root: Root, plan: Plan, fabric: Fabric) -> None:
         if not dist.is_initialized():  # A single rank has joined no group.
             backend = "cpu:gloo,cuda:nccl" if fabric.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
         super().__init__(root, plan, fabric)
 
     def allocate(self, slots: Mapping[str, Slot]) -> dict[str, Shard]:

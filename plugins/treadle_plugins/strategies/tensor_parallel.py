@@ -17,6 +17,12 @@ from treadle_plugins.strategies.collectives import Route, gather_sequence, scatt
 from treadle_plugins.strategies.mesh import Axis
 from treadle_plugins.strategies.slots import Slot, slot_at
 
+_NEEDS: dict[str | None, type] = {
+    "embedding": nn.Embedding,
+    "colwise": nn.Linear,
+    "rowwise": nn.Linear,
+}
+
 
 def apply(root: Root, slots: dict[str, Slot], axis: Axis) -> None:
     network, route = root.network, Route(axis)
@@ -37,11 +43,9 @@ def apply(root: Root, slots: dict[str, Slot], axis: Axis) -> None:
             raise Refused(f"model: its TP plan has '{pattern}', which matches no module.")
     for name, module in list(network.named_modules()):
         style = structure.match(structure.tp, name)
-        expected = {"embedding": nn.Embedding, "colwise": nn.Linear, "rowwise": nn.Linear}
-        if not isinstance(module, expected.get(style or "", nn.Module)):
-            raise Refused(
-                f"model: its TP plan makes '{name}' {style}, but it is no {expected[style or ''].__name__}."
-            )
+        if style in _NEEDS and _NEEDS[style] not in type(module).__mro__:
+            needed = _NEEDS[style].__name__
+            raise Refused(f"model: its TP plan makes '{name}' {style}, but it is no {needed}.")
         if style == "embedding":
             module.forward = partial(_embed, module, divide(module, "weight", 0), route)
         elif style == "sequence":
@@ -86,4 +90,4 @@ def _gather_input(route: Route, _module: nn.Module, inputs: tuple[Tensor]) -> tu
 
 def _scatter_output(route: Route, module: Any, _inputs: object, output: Tensor) -> Tensor:
     output = scatter_sequence(output, route)
-    return output if module.late_bias is None else output + module.late_bias  # type: ignore[no-any-return]
+    return output if module.late_bias is None else output + module.late_bias

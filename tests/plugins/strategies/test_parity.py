@@ -3,8 +3,8 @@
 import functools
 
 import pytest
-import tiny
 
+import tiny
 from treadle.testing import run
 
 MODELS = {
