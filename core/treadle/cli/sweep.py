@@ -79,7 +79,10 @@ def sweep(
         chosen.pop("trials", None)  # The recipe's count is for the recipe's method.
     planned = Sweep(recipe, loaded, lines, Options(**chosen))
     if dry_run:
-        log.info(f"Would run {planned.total} trials, {planned.slots.most} at a time.")
+        log.info(
+            f"The sweep has {planned.total} distinct trials. Those that aren't finished would run "
+            f"{planned.slots.most} at a time."
+        )
     stopped_by = 0 if dry_run else planned.run()
     failed = _print_results(planned, as_json, dry_run)
     if stopped_by:
@@ -120,7 +123,7 @@ def _print_results(planned: Sweep, as_json: bool, dry_run: bool) -> bool:
     elif found:
         print_table(table(found, metric))
         if best:
-            print(f"\nThe best trial:\n  {planned.command(best.point)}")
+            print(f"\nThe best trial{' so far' * dry_run}:\n  {planned.command(best.point)}")
         if not dry_run:
             files = (shown_path(planned.folder / name) for name in ("results.csv", "report.html"))
             print("Results:", *files, sep="\n  ")

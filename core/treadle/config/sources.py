@@ -1,11 +1,12 @@
 """Runs a recipe's Python files, from where they lie or from a run folder's copy."""
 
+import ast
 import importlib
 import pkgutil
 import sys
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,31 @@ def execute(file: Path, text_from: Path | None = None) -> types.ModuleType:
 
 
 def files_beside(file: Path) -> list[str]:
-    """`file` and the modules that were imported from its folder, relative to that folder."""
-    found = {path.relative_to(file.parent).as_posix() for path in _modules_in(file.parent).values()}
-    return [file.name, *sorted(found - {file.name})]
+    """`file` and the modules of its folder that it imports, at once or later, relative to that."""
+    folder = file.parent
+    found: set[Path] = set()
+    waiting = {file, *_modules_in(folder).values()}
+    while waiting:
+        found.add(path := waiting.pop())
+        for stem in _imported_by(path, folder):
+            candidates = (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
+            waiting |= {c for c in candidates if c.is_file() and c.is_relative_to(folder)} - found
+    return [file.name, *sorted(path.relative_to(folder).as_posix() for path in found - {file})]
+
+
+def _imported_by(file: Path, folder: Path) -> Iterator[Path]:
+    """Where each module that `file` names, and each package above it, would lie in `folder`."""
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                stem = file.parents[min(level, len(file.parents)) - 1] if level else folder
+                for part in filter(None, f"{module}.{alias.name}".split(".")):
+                    yield (stem := stem / part)
 
 
 def import_roots(modules: Iterable[str]) -> list[str]:

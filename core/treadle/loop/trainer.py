@@ -187,9 +187,8 @@ class Trainer:
         if ctx.metrics:
             if ctx.is_main:
                 self.lease.check()
-                rows.append(
-                    self.folder.metrics_file, {"step": ctx.step, **ctx.metrics}, self.lease.check
-                )
+                row = {"step": ctx.step, **ctx.metrics}
+                rows.append(self.folder.metrics_file, row, self.lease.check)
             self.call("on_log")
 
     def _agree(self) -> tuple[int, bool, bool]:

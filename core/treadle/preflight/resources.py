@@ -32,7 +32,8 @@ def device_memory(plan: Plan) -> Iterator[Finding]:
         return
     whole = hardware.memory / (plan.shape[1] if hardware.kind == "cpu" else 1)
     message = f"each rank needs about {size(memory.total)}, and has {size(whole)} ({hardware.name}"
-    message += ", a guess)." if hardware.origin == "guessed" else ")."
+    message += ", a guess)" if hardware.origin == "guessed" else ")"
+    message += f", of which {size(memory.available)} is usable."
     if memory.total <= whole:
         message += " That leaves little to spare."
     if not (fix := fit.fitting_overrides(plan)):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from treadle.config.identity import OPERATIONAL_SLOTS
 from treadle.config.resolved import Config
 from treadle.errors import Failed, Refused, TreadleError
 from treadle.provenance.settings import flatten, is_under
@@ -129,4 +130,5 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
         is_callback = key.startswith("callbacks.") and key.count(".") == 1
         return len(set(values)) > 1 or (is_callback and len(values) < len(known))
 
-    return [key for key in keys if differs(key)]
+    # What can change results comes first, as a listing may have room for only a few.
+    return sorted(filter(differs, keys), key=lambda key: key.split(".")[0] in OPERATIONAL_SLOTS)

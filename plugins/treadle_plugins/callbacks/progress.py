@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import statistics
 import sys
 import time
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Progress(Callback):
     def on_start(self, ctx: Context) -> None:
         self._bar: Bar | None = None
         self._shown_at = -float("inf")
-        self._rate = 0.0
+        self._paces: list[float] = []
         plan = ctx.plan
         ctx.say(
             f"Training {plan.parameter_count:,} parameters for {ctx.steps:,} steps of "
@@ -49,7 +50,8 @@ class Progress(Callback):
             summary = self._summary(ctx)
             if self._bar:
                 self._bar.update(self._task, description=summary)
-            elif time.monotonic() - self._shown_at >= self.seconds or ctx.step == ctx.steps:
+            due = not self._bar and time.monotonic() - self._shown_at >= self.seconds
+            if due or ctx.step == ctx.steps:
                 self._shown_at = time.monotonic()
                 ctx.say(f"{step}  {summary}")
         if found := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val/")]:
@@ -67,10 +69,9 @@ class Progress(Callback):
 
     def _summary(self, ctx: Context) -> str:
         rate = ctx.metrics["perf/tokens_per_s"]
-        self._rate = (
-            max(rate, self._rate) if self._rate < rate / 2 else 0.7 * self._rate + 0.3 * rate
-        )
-        left = round((ctx.steps - ctx.step) * ctx.plan.step_tokens / self._rate)
+        # The median of recent intervals, which one that compiles or saves doesn't move.
+        self._paces = [*self._paces[-8:], ctx.plan.step_tokens / rate]
+        left = round((ctx.steps - ctx.step) * statistics.median_low(self._paces))
         parts = [f"loss {ctx.metrics['train/loss']:.4f}", f"{rate:,.0f} tokens/s"]
         if "perf/mfu" in ctx.metrics:
             parts.append(f"MFU {ctx.metrics['perf/mfu']:.1%}")
@@ -85,7 +86,8 @@ def _new_bar() -> Bar:
         progress.BarColumn(bar_width=None),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.description}"),
-        console=Console(stderr=True),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
     )

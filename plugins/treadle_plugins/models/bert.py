@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from pydantic import Field
-
-from treadle import Refused
+from treadle_plugins.models.absolute import AbsolutePositions, check_heads
 from treadle_plugins.models.huggingface.names import Names
-from treadle_plugins.models.huggingface.ported import Ported
-from treadle_plugins.models.huggingface.pretrained import Rate, Size
 
 if TYPE_CHECKING:
     from treadle.nn import Network
@@ -25,27 +21,12 @@ _WITHOUT_EFFECT = (
 
 
 @dataclass(kw_only=True)
-class Bert(Ported):
+class Bert(AbsolutePositions):
     """BERT's encoder with its masked-LM head. It goes with the `mlm` objective.
 
     `pretrained` takes BERT. The defaults below are for a model from scratch: a pretrained one has
     its own.
     """
-
-    layers: Size | None = None
-    """Blocks. The default is 12."""
-    width: Size | None = None
-    """The size of the hidden states. The default is 768."""
-    heads: Size | None = None
-    """Attention heads. The default is one for each 64 of the width."""
-    ffn: Size | None = None
-    """The feed-forward layers' inner size. The default is four times the width."""
-    positions: Size | None = None
-    """Learned positions. The default is `train.seq_len`."""
-    dropout: Rate | None = None
-    """On embeddings, attention weights and what each layer adds. The default is 0."""
-    init_std: Annotated[float, Field(gt=0)] = 0.02
-    """Of the initial matrices."""
 
     _names: ClassVar[Names] = Names(
         modules={
@@ -71,29 +52,14 @@ class Bert(Ported):
     )
 
     def build(self, vocab_size: int, seq_len: int) -> Network:
-        from treadle_plugins.models.bert_network import BertNetwork
+        from treadle_plugins.models.bert_network import BertNetwork, BertShape
 
-        shape = self._read(vocab_size) if self.pretrained else self._new(vocab_size, seq_len)
-        if shape.width % shape.heads:
-            raise Refused(
-                f"model.heads: {shape.heads} heads don't divide the width of {shape.width}."
-            )
+        if self.pretrained:
+            shape = self._read(vocab_size)
+        else:
+            shape = BertShape(**self._from_scratch(vocab_size, seq_len))
+        check_heads(shape.width, shape.heads)
         return BertNetwork(shape, seq_len)
-
-    def _new(self, vocab_size: int, seq_len: int) -> BertShape:
-        from treadle_plugins.models.bert_network import BertShape
-
-        width = self.width or 768
-        return BertShape(
-            vocab_size=vocab_size,
-            layers=self.layers or 12,
-            width=width,
-            heads=self.heads or max(1, width // 64),
-            ffn=self.ffn or 4 * width,
-            positions=self.positions or seq_len,
-            dropout=self.dropout or 0.0,
-            init_std=self.init_std,
-        )
 
     def _read(self, vocab_size: int) -> BertShape:
         from treadle_plugins.models.bert_network import BertShape

@@ -25,7 +25,9 @@ class Flat(treadle.Schedule):
         self.share = share
 
     def factor(self, step, steps):
-        return self.share
+        from later.deep import ONE
+
+        return self.share * ONE
 
 recipe = tiny.recipe.replace(schedule=treadle.conf(Flat)()).override("train.steps=2")
 """
@@ -35,6 +37,13 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
+
+
+def write_neighbours(folder):
+    write(folder / "beside.py", "HALF = 0.5")
+    write(folder / "later/deep.py", "from .one import ONE")
+    write(folder / "later/one.py", "ONE = 1")
+    write(folder / "unused.py", "")
 
 
 @pytest.mark.parametrize(
@@ -116,14 +125,14 @@ def test_only_what_changes_results_changes_the_folder(override, same):
 
 
 def test_ranks_run_the_components_that_a_recipe_defines(tmp_path):
-    write(tmp_path / "beside.py", "HALF = 0.5")
+    write_neighbours(tmp_path)
     folder = run(write(tmp_path / "own.py", OWN_SCHEDULE))
     assert tiny.series(folder, "train/lr") == [1.5e-3] * 2
-    assert {file.name for file in folder.path.glob("recipe/*.py")} == {"own.py", "beside.py"}
+    assert {f.stem for f in folder.path.glob("recipe/**/*.py")} == {"own", "beside", "deep", "one"}
 
 
 def test_a_script_that_calls_train_needs_no_main_guard(tmp_path):
-    write(tmp_path / "beside.py", "HALF = 0.5")
+    write_neighbours(tmp_path)
     preamble = f"import sys; sys.path.append({tiny.FILE.removesuffix('tiny.py')!r})\n"
     script = write(tmp_path / "go.py", f"{preamble}{OWN_SCHEDULE}print(treadle.train(recipe).path)")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
