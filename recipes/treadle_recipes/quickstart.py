@@ -23,5 +23,5 @@ recipe = Recipe(
     optimizer=conf(AdamW)(lr=5e-3),
     launcher=conf(Local)(devices=1),
     callbacks={"samples": conf(Samples)(prompts=["def "])},
-    train=Train(steps=2000, seq_len=64, global_batch=16, eval_tokens=32_768, compile=False),
+    train=Train(steps=1200, seq_len=64, global_batch=16, eval_tokens=32_768, compile=False),
 )
