@@ -67,11 +67,13 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     elif working != master:
         weights += count * working
 
-    saved = [_saved_per_token(block, plan) * working * tokens / layout.tp for block in blocks]
-    share = {"none": 1.0, "selective": 0.6, "full": 0.0}[plan.train.recompute]
-    stream = tokens * width * working / layout.tp
-    kept = sum(max(size * share, stream) for size in saved) / layout.stages + 3 * stream
-    backward = max(saved, default=0) * (0.5 + (1 - share))
+    column = tokens * working / layout.tp
+    stream = column * width
+    needed = [column * saved_per_token(block, plan, "none") for block in blocks]
+    saved = [column * saved_per_token(block, plan, plan.train.recompute) for block in blocks]
+    kept = sum(saved) / layout.stages + 3 * stream
+    # A block's backward pass brings back what wasn't kept, and has gradients in flight.
+    backward = max((1.5 * all_ - some for all_, some in zip(needed, saved, strict=True)), default=0)
     ranks_sharing = plan.shape[1] if hardware.kind == "cpu" else 1
     return Memory(
         weights=int(weights),
@@ -84,16 +86,19 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     )
 
 
-def _saved_per_token(block: nn.Module, plan: Plan) -> float:
-    """A compiled block keeps about the inputs and outputs of its matmuls; an eager one, more."""
-    linears = [module for module in block.modules() if isinstance(module, nn.Linear)]
-    if linears:
-        elements = float(sum(layer.in_features + layer.out_features for layer in linears))
-    else:
-        elements = sum(sum(p.shape[-2:]) for p in block.parameters() if p.ndim >= 2)
-    if plan.precision == "fp8":
-        elements -= sum(layer.in_features for layer in linears) / 2
-    return elements if plan.compile else elements * 1.4
+def saved_per_token(block: nn.Module, plan: Plan, recompute: str) -> float:
+    """How many values a block keeps for its backward pass."""
+    width = plan.network.head_layer.weight.shape[1]
+    if recompute == "full":
+        return width
+    linears = [module.weight for module in block.modules() if isinstance(module, nn.Linear)]
+    matrices = linears or [p for p in block.parameters() if p.ndim >= 2]
+    outputs, inputs = (sum(matrix.shape[axis] for matrix in matrices) for axis in (-2, -1))
+    if recompute == "selective":  # With attention's output. Eagerly, the last matmul's is kept too.
+        return outputs + width * (1 if plan.compile else 2)
+    # A compiled block keeps about the inputs and outputs of its matmuls; an eager one, more.
+    elements = outputs + (inputs / 2 if linears and plan.precision == "fp8" else inputs)
+    return max(width, elements if plan.compile else elements * 1.4)
 
 
 def best_micro_batch(plan: Plan) -> int:

@@ -50,11 +50,13 @@ class MeshEngine(Engine):
         if mesh.cp.size > 1:
             context_parallel.apply(network, mesh.cp)
         hopper = root.kernels and plan.hardware.capability[0] == 9
+        # TP hooks into each matmul, and selective recomputation keeps each one's output.
+        fusable = mesh.tp.size == 1 and plan.train.recompute != "selective"
         for module in network.modules():
             if isinstance(module, Attention):
                 module.sparse = root.kernels
             elif type(module) is nn.Linear and hopper and plan.precision == "bf16":
-                vars(module)["fusable"] = mesh.tp.size == 1  # Nothing hooks into it.
+                vars(module)["fusable"] = fusable
         for block in self.blocks:
             blocks.wrap(block, plan.train.recompute, compiled)
         self.buffers = {}
