@@ -130,4 +130,4 @@ class Hub(DocumentDataset):
         with self._stream(name, commit) as whole:
             stream = whole.take(self.limit) if self.limit else whole.shard(count, index)
             for number, row in enumerate(stream, 1):
-                yield rows.document(number, row)
+                yield from rows.documents(number, row)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from treadle import Refused
@@ -38,7 +38,7 @@ def read_lines(stream: TextIO, rows: Rows) -> Iterator[Document]:
             except (ValueError, RecursionError) as error:
                 yield rows.bad(number, _described(error), "rows of invalid JSON")
             else:
-                yield rows.document(number, row)
+                yield from rows.documents(number, row)
 
 
 def _described(error: Exception) -> str:
@@ -113,17 +113,18 @@ def read_values(stream: TextIO, rows: Rows) -> Iterator[Document]:
     """The items of arrays, and values that follow one another."""
     cursor = _Cursor(stream, rows)
 
-    def document() -> Document:
+    def documents() -> Iterable[Document]:
         line = cursor.line
         value, source = cursor.value()
-        return rows.undecodable(line, source) or rows.document(line, value)
+        skipped = rows.undecodable(line, source)
+        return [skipped] if skipped else rows.documents(line, value)
 
     while cursor.peek():
         if not cursor.take("["):
-            yield document()
+            yield from documents()
             cursor.take(",")
             continue
         while not cursor.take("]"):
-            yield document()
+            yield from documents()
             if not cursor.take(",") and cursor.peek() != "]":
                 raise cursor.refusal("invalid JSON (expected ',' or ']')")

@@ -1,6 +1,7 @@
 """What every reader does with a row: find its text, or say what is wrong with it and where."""
 
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,27 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, shown[:30])) + (", ..." if len(shown) > 30 else "") or "none"
 
 
+@dataclass(frozen=True)
+class _Records:
+    """A list inside a row, each item of which holds a document in `field`."""
+
+    items: list[Any]
+    field: str
+
+
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _nested_field(row: Mapping[str, Any], field: str) -> str | None:
+    """A dotted name under which `field` lies one level down."""
+    for outer, value in row.items():
+        inner = value[0] if value and _is_records(value) else value
+        if isinstance(inner, dict) and (name := matching(field, inner)):
+            return f"{outer}.{name}"
+    return None
+
+
 def _lookup(row: Mapping[str, Any], field: str) -> Any:
     if (name := matching(field, row)) is not None:
         return row[name]
@@ -32,6 +54,8 @@ def _lookup(row: Mapping[str, Any], field: str) -> Any:
     if dot and (name := matching(outer, row)) is not None:
         if isinstance(row[name], Mapping):
             return _lookup(row[name], inner)
+        if _is_records(row[name]):
+            return _Records(row[name], inner)
         return None if row[name] is None else _ABSENT
     return _ABSENT
 
@@ -77,11 +101,26 @@ class Rows:
     def missing(self, names: Iterable[str]) -> str:
         return f"there is no field '{self.field}'; the fields found are {listed(names)}"
 
-    def document(self, number: int, row: Any) -> Document:
-        """The text of a row, which is a record or the text itself."""
+    def documents(self, number: int, row: Any) -> Iterator[Document]:
+        """The text of a record, or the row itself if it is text. A list of records has several."""
+        return self._documents(number, row, self.field)
+
+    def _documents(self, number: int, row: Any, field: str) -> Iterator[Document]:
         value = row
         if isinstance(row, dict):
-            value = row[self.field] if self.field in row else _lookup(row, self.field)
+            value = row[field] if field in row else _lookup(row, field)
+        if isinstance(value, _Records):
+            for item in value.items or [None]:
+                yield from self._documents(number, item, value.field)
+        elif value is _ABSENT:
+            name = self.field.removesuffix(field) + (_nested_field(row, field) or "NAME")
+            fix = f"Name the field that holds the text with {shlex.quote(f'data.field={name}')}"
+            yield self.bad(number, self.missing(row), f"rows with no field '{self.field}'", fix)
+        else:
+            yield self.text(number, value)
+
+    def text(self, number: int, value: Any) -> Document:
+        """The document in a field's value."""
         if isinstance(value, str):
             if (position := flaw_in(value)) is None:
                 return value
@@ -89,8 +128,6 @@ class Rows:
             return self.bad(number, fault, "rows that aren't valid Unicode")
         if value is None or value != value:  # pandas writes a missing value as NaN.
             return None
-        fix = "Name the field that holds the text with data.field=NAME"
-        if value is _ABSENT:
-            return self.bad(number, self.missing(row), f"rows with no field '{self.field}'", fix)
         fault = f"expected text but found the {type(value).__name__} {value!r:.60}"
+        fix = "Name the field that holds the text with data.field=NAME"
         return self.bad(number, fault, "rows whose value isn't text", fix)

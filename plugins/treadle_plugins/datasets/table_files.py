@@ -136,7 +136,7 @@ def _column(file: Any, rows: Rows) -> Iterator[Document]:
             for value in values:
                 number += 1
                 if not isinstance(value, bytes):
-                    yield rows.document(number, value)
+                    yield rows.text(number, value)
                     continue
                 text = value.decode(errors="surrogateescape")
                 yield rows.undecodable(number, text.replace("\n", " ")) or text

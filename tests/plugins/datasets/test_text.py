@@ -103,6 +103,16 @@ def test_nested_fields_and_other_encodings(tmp_path):
     assert read(tmp_path, "a.txt", "café".encode("cp1252"), encoding="cp1252") == ["café"]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_records_that_an_object_wraps(tmp_path, indent):
+    wrapped = json.dumps({"version": 1, "data": RECORDS}, indent=indent)
+    with pytest.raises(Refused, match=r"with data\.field=data\.text,"):
+        read(tmp_path, "a.json", wrapped)
+    assert read(tmp_path, "a.json", wrapped, field="data.text") == TEXTS
+    with pytest.raises(Refused, match=r"found are 'text'.* data\.field=data\.NAME"):
+        read(tmp_path, "a.json", wrapped, field="data.body")
+
+
 def test_spaces_after_commas_are_padding_only_if_the_header_has_them(tmp_path):
     assert read(tmp_path, "a.csv", 'id, text\n1, a\n2, " b, c"\n') == ["a", " b, c"]
     assert read(tmp_path, "a.csv", "id,text\n1, a\n") == [" a"]
