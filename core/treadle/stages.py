@@ -56,8 +56,10 @@ def _export(folder: RunFolder) -> None:
     _check_lease(folder)
     export(trained, path)
     log.info(f"Exported step {trained.step:,} to {path}")
-    for callback in trained.plan.callbacks.values():
-        callback.on_export(folder, trained.plan, path)
+    config = folder.config()
+    plan = trained.plan.replace(config=config, callbacks=config.build("callbacks"))
+    for callback in plan.callbacks.values():
+        callback.on_export(folder, plan, path)
 
 
 def _check_lease(folder: RunFolder) -> None:

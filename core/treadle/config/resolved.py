@@ -71,12 +71,13 @@ class Config:
                 raise Refused(f"{file} was written by a newer Treadle. Upgrade to open it.")
             tree = {slot: dict(stored[slot]) for slot in SLOTS}
             source = Source(**stored["recipe"])
+            moved = source.moved(Path(tree["run"]["dir"]), folder.absolute())
         except FileNotFoundError:
             raise Refused(f"{folder} is not a run folder: it has no config.yaml.") from None
         except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError) as error:
             raise Refused(f"{file} is damaged: {type(error).__name__}: {error}") from None
         tree["run"]["dir"] = str(folder.absolute())
-        sources.use_copy(source, folder.absolute() / "recipe")
+        sources.use_copy(moved, folder.absolute() / "recipe")
         return cls(tree, source, folder.absolute() / "recipe")
 
     def override(self, overrides: Sequence[str]) -> Config:

@@ -2,12 +2,13 @@
 
 import ast
 import importlib
+import os
 import pkgutil
 import sys
 import traceback
 import types
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,16 @@ class Source:
     overrides: list[str] = field(default_factory=list)
     portable_paths: dict[str, str] = field(default_factory=dict)
     """For the run's identity: each path as it would be written wherever the checkout lies."""
+
+    def moved(self, old: Path, new: Path) -> "Source":
+        """With the paths that have gone along with a run folder, from `old` to `new`."""
+
+        def follow(path: str) -> str:
+            beside = os.path.normpath(new / os.path.relpath(path, old))
+            return beside if not Path(path).exists() and Path(beside).exists() else path
+
+        file = self.file and follow(self.file)
+        return replace(self, file=file, import_paths=list(map(follow, self.import_paths)))
 
 
 def execute(file: Path, text_from: Path | None = None) -> types.ModuleType:
@@ -175,15 +186,15 @@ def _describe(error: BaseException, file: Path) -> str:
     if isinstance(error, SyntaxError):
         return f"{error.filename or file}, line {error.lineno}: {error.msg}"
     own = {str(file), *map(str, _modules_in(file.parent).values())}
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename in own or Path(frame.filename).parent == file.parent
-    ]
+    stack = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[:1] != "<"]
+    frames = [f for f in stack if f.filename in own or Path(f.filename).parent == file.parent]
     place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else str(file)
     if isinstance(error, Refused):
         return f"{place}: {error}"
-    return f"{place}: {type(error).__name__}: {error}{_hint(error)}"
+    last, origin = stack[-1], ""
+    if last not in frames and not Path(last.filename).is_relative_to(Path(__file__).parents[1]):
+        origin = f" (raised in {last.filename}, line {last.lineno})"
+    return f"{place}: {type(error).__name__}: {error}{origin}{_hint(error)}"
 
 
 def _hint(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from treadle.checkpoints.catalog import SavedCheckpoint, parent_checkpoint
@@ -27,14 +27,15 @@ _CHANGEABLE = ("data", "objective", "train", "run")
 class Trained:
     folder: RunFolder
     plan: Plan
-    """For one device of this machine."""
+    """For one device of this machine, and without callbacks, which needn't be installed here."""
     checkpoint: SavedCheckpoint | None
     """None for the weights with which the run began, unless those were a parent's."""
 
     @classmethod
     def open(cls, folder: RunFolder, which: str, overrides: Sequence[str] = ()) -> Trained:
         """`which` is `last`, `best`, `start` or a step."""
-        config = stored = folder.config()
+        stored = folder.config()
+        config = replace(stored, tree=stored.tree | {"callbacks": {}})
         for override in map(Override.parse, overrides):
             if override.path[0] not in _CHANGEABLE:
                 raise Refused(

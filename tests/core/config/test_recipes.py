@@ -56,6 +56,7 @@ def write_neighbours(folder):
         ("recipe = Recipe(model=conf(Llama))", ["model", "conf(Llama)()"]),
         ("recipe = Recipe(train=5)", ["train", "Train(...)"]),
         ("x = 1 / 0", ["line 5", "ZeroDivisionError"]),
+        ("import json; json.loads('')", ["line 5", "(raised in ", "decoder.py, line "]),
         ("recipe = (", ["line 5"]),
         ("mine = Recipe()", ["recipe = mine"]),
         ("recipe = Recipe(model=conf(Llama)(layers='two'))", ["model.layers", "'two'"]),
@@ -129,6 +130,15 @@ def test_ranks_run_the_components_that_a_recipe_defines(tmp_path):
     folder = run(write(tmp_path / "own.py", OWN_SCHEDULE))
     assert tiny.series(folder, "train/lr") == [1.5e-3] * 2
     assert {f.stem for f in folder.path.glob("recipe/**/*.py")} == {"own", "beside", "deep", "one"}
+
+
+def test_a_run_that_moves_with_its_project_finds_the_files_that_its_recipe_reads(tmp_path):
+    write_neighbours(tmp_path / "old")
+    write(tmp_path / "old/notes.txt", "")
+    reading = "import pathlib\npathlib.Path(__file__).with_name('notes.txt').read_text()\n"
+    run(write(tmp_path / "old/own.py", reading + OWN_SCHEDULE), [f"run.dir={tmp_path}/old/runs/a"])
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert Config.read(tmp_path / "new/runs/a").build("schedule").share == 0.5
 
 
 def test_a_script_that_calls_train_needs_no_main_guard(tmp_path):

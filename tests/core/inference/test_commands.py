@@ -195,3 +195,11 @@ def test_an_encoder_is_evaluated_but_does_not_generate(treadle):
         assert got["loss"] == pytest.approx(tiny.series(folder, "val/loss")[index], rel=1e-5)
     assert got["bits_per_byte"] is None
     assert "encoder" in treadle("generate", folder.path, status=2)
+
+
+def test_a_run_is_usable_where_its_callbacks_are_not_installed(job, treadle, tmp_path):
+    config = shutil.copytree(job.run, tmp_path / "copy") / "config.yaml"
+    config.write_text(config.read_text().replace("treadle:progress", "gone:progress"))
+    (tmp_path / "a.txt").write_text("wire clock reset")
+    arguments = ["--data", tmp_path / "a.txt", "train.seq_len=8", "--json"]
+    assert treadle("eval", config.parent, *arguments) == treadle("eval", job.run, *arguments)
