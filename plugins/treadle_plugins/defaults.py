@@ -1,5 +1,6 @@
 """What fills the slots that a recipe leaves out, and what to try when a run won't fit."""
 
+import re
 from typing import Any
 
 _NAMES = {
@@ -37,6 +38,7 @@ def _memory_remedies(tree: dict[str, Any]) -> list[list[str]]:
     remedies = [shard, ["train.recompute=selective"], ["train.recompute=full"]]
     if optimizer.get("_plugin_") == "treadle:adamw":
         kept = (f"optimizer.{key}={optimizer[key]}" for key in ("lr", "betas", "weight_decay"))
-        remedies.append(["optimizer=lean_adamw", *(line.replace(" ", "") for line in kept)])
+        # A list goes without its brackets, which a shell would want quoted.
+        remedies.append(["optimizer=lean_adamw", *(re.sub(r"[][ ]", "", line) for line in kept)])
     remedies.append([*shard, "strategy.offload=true"])
     return [remedy for remedy in remedies if remedy]

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -21,6 +21,9 @@ from treadle.cli.arguments import (
 )
 from treadle.console import log
 from treadle.errors import Failed, Refused
+
+if TYPE_CHECKING:
+    from treadle.runs.folder import RunFolder
 
 app = typer.Typer()
 
@@ -135,7 +138,10 @@ def logs(
     ] = 100,
     follow: Annotated[bool, typer.Option(help="Go on until the run has ended.")] = True,
 ) -> None:
-    """Print a run's log, and follow it while the run is queued or running."""
+    """Print a run's log, and follow it while the run is queued or running.
+
+    The last line gives the run's state. The exit status is 0 even if the run has failed.
+    """
     from treadle.runs import scheduled
     from treadle.runs.following import Follower
 
@@ -162,21 +168,37 @@ def logs(
 
 
 @app.command()
-def cancel(run: RunArgument) -> None:
-    """Have a run save and stop, and take it out of the queue. `treadle train` resumes it."""
+def cancel(
+    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or sweeps.")],
+) -> None:
+    """Have runs save and stop, and take them out of the queue. The same command resumes them."""
+    from treadle.reports.summary import runs_in
     from treadle.runs import scheduled
-    from treadle.runs.lease import Lease
+    from treadle.runs.folder import RunFolder
 
-    folder = run_folder(run)
-    if not scheduled.cancel(folder):
-        print(f"Nothing to cancel: the run's state is {scheduled.state_of(folder)}.")
-        return
-    log.info("Waiting for the run to save and stop.")
+    sweeps = [RunFolder(path.absolute()) for path in paths if (path / "sweep.json").exists()]
+    runs = [run_folder(path) for path in paths if RunFolder(path.absolute()) not in sweeps]
+    _stop(sweeps)  # First, so that they start no more trials.
+    runs += [RunFolder(path) for sweep in sweeps for path in runs_in(sweep.path)]
+    stopped = _stop(runs)
+    for folder in runs:
+        name, state = f"{folder.path.name}: " * (len(runs) > 1), scheduled.state_of(folder)
+        if folder in stopped or sweeps:
+            print(f"{name}State: {state}. {folder.status().get('message', '')}".rstrip())
+        else:
+            print(f"{name}Nothing to cancel: the run's state is {state}.")
+
+
+def _stop(folders: list[RunFolder]) -> list[RunFolder]:
+    """Returns those that were under way, once they have ended."""
+    from treadle.runs import scheduled
+
     deadline = time.monotonic() + _CANCEL_SECONDS
-    while (state := scheduled.state_of(folder)) in scheduled.ACTIVE or (
-        Lease.newest(folder.path).is_live()
-    ):
-        if time.monotonic() > deadline:
-            raise Failed(f"The run has been told to stop, and hasn't after {_CANCEL_SECONDS} s.")
-        time.sleep(1)
-    print(f"State: {state}. {folder.status().get('message', '')}".rstrip())
+    if told := [folder for folder in folders if scheduled.cancel(folder)]:
+        log.info("Saving, then stopping.")
+    for folder in told:
+        while scheduled.state_of(folder) in scheduled.ACTIVE or folder.is_held():
+            if time.monotonic() > deadline:
+                raise Failed(f"{folder.path} was told to stop {_CANCEL_SECONDS} s ago, and hasn't.")
+            time.sleep(1)
+    return told

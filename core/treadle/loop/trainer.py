@@ -176,7 +176,7 @@ class Trainer:
             return
         found = evaluate(self.plan, self.engine, self.peers, self.validation, tokens, "val")
         if not all(map(math.isfinite, found.values())):
-            self._diverged(f"The validation loss at step {self.ctx.step}")
+            self._diverged("The validation loss at", self.ctx.step)
         self.ctx.metrics |= {"train/tokens": self.ctx.tokens} | found
         self.call("on_eval")
 
@@ -205,18 +205,21 @@ class Trainer:
 
     def _check_finite(self, weights_too: bool = False) -> None:
         if step := int(self._bad_step):
-            self._diverged(f"The loss or its gradient at step {step}")
+            self._diverged("The loss or its gradient at", step)
         if weights_too:
             norm = _squared_norm(shard.local for shard in self.engine.parameters.values())
             if self.peers.max([not norm.isfinite()])[0]:
-                self._diverged(f"A weight after step {self.ctx.step}")
+                self._diverged("A weight after", self.ctx.step)
 
-    def _diverged(self, what: str) -> None:
+    def _diverged(self, what: str, step: int) -> None:
         self.saver.finish()
+        if self.ctx.is_main:
+            self.lease.check()
+            self.folder.update_status(step=step, diverged=True)
         branch = f"; to go on from a checkpoint, add run.parent={self.folder.path}"
         raise Failed(
-            f"{what} is not finite, so the run has stopped. No checkpoint is affected. Try a lower "
-            "optimizer.lr or a longer schedule.warmup"
+            f"{what} step {step} is not finite, so the run has stopped. No checkpoint is affected. "
+            "Try a lower optimizer.lr or a longer schedule.warmup"
             + (branch if self.folder.checkpoints.list() else ".")
         )
 
@@ -229,7 +232,9 @@ class Trainer:
         if ctx.is_main:
             self.lease.check()
             manifest.record_attempt(self.folder, self.plan, ctx.step)
-            self.folder.update_status(state="running", step=ctx.step, steps=ctx.steps, message="")
+            self.folder.update_status(
+                state="running", step=ctx.step, steps=ctx.steps, message="", diverged=False
+            )
         self._seed(0)
         for name, callback in self.plan.callbacks.items():
             self._started.append(name)

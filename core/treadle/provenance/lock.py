@@ -69,9 +69,11 @@ def enforce(job: Job, recipe: str, swept: Sequence[str] = ()) -> None:
         found = compare("fingerprints", _fingerprints(job), lambda k: is_swept(*_INPUTS.get(k, ())))
         lines += [f"the fingerprint of the {line}" for line in found]
     if lines:
+        advice = f"If that is intended, renew the lock: {command}"
+        if left_out := [o for o in stored["overrides"] if o not in job.config.source.overrides]:
+            advice = f"It was locked with: {shlex.join(left_out)}\n{advice}"
         raise Refused(
-            f"--locked: this doesn't match {file}:\n  " + "\n  ".join(lines) + "\n"
-            f"If that is intended, renew the lock: {command}"
+            "\n  ".join([f"--locked: this doesn't match {file}:", *lines]) + f"\n{advice}"
         )
 
 
@@ -82,6 +84,7 @@ def _read(file: Path, command: str) -> dict[str, Any]:
             raise Refused(f"{file} was written by a newer Treadle. Upgrade to use it.")
         for section in ("settings", "packages", "revisions", "fingerprints"):
             stored[section] = dict(stored[section])
+        stored["overrides"] = [str(line) for line in stored.get("overrides", ())]
     except FileNotFoundError:
         raise Refused(f"--locked: there is no {file}. Write it with: {command}") from None
     except (ValueError, TypeError, KeyError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,8 @@ class Side:
         if not folder.exists():
             if folder.path.is_dir() and ("/" in name or (folder.path / "config.yaml").exists()):
                 raise Refused(f"{name} is not a run folder. `treadle runs` lists them.")
+            if os.sep in name and not (name.endswith(".py") or folder.path.exists()):
+                raise Refused(f"There is no run or recipe at {name}. `treadle runs` lists runs.")
             config = Config.resolve(name, overrides)
             return cls(_settings(config), config.identity, operational_keys(config.tree))
         if overrides:

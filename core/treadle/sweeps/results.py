@@ -46,11 +46,11 @@ class Result:
             elif not values:
                 state, message = "failed", f"It recorded no {metric}."
         elif (recorded := folder.state()) == "failed":
-            state = "diverged" if " is not finite" in message else "failed"
+            state = "diverged" if status.get("diverged") else "failed"
         elif recorded == "running" or recorded == "stopped":
             state = recorded
         value = values[-1] if values and state not in ("diverged", "failed") else None
-        step = rows[-1]["step"] if rows else 0
+        step = max(status.get("step", 0), rows[-1]["step"] if rows else 0)
         return cls(point, folder, state, value, step, status.get("steps", 0), message)
 
     @property

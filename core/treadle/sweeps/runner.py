@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import signal
 import threading
 import time
@@ -75,7 +76,8 @@ class Runner:
                 process.kill()
                 process.join()
         if self._active:
-            log.info(f"{len(self._active)} trial(s) go on. `treadle cancel RUN` stops one.")
+            command = shlex.join(["treadle", "cancel", str(self.logs.parent)])
+            log.info(f"{len(self._active)} trial(s) go on. To stop them: {command}")
         return self._signal
 
     def _start_more(self, suggest: Callable[[], Trial | None]) -> None:

@@ -177,7 +177,8 @@ def _announcer(folder: RunFolder) -> Callable[[dict[str, str]], None]:
     def announce(reply: dict[str, str]) -> None:
         later = f"To send the run later: {_sync_command(folder)}"
         if "error" in reply:
-            log.warning(f"W&B has stopped, and training goes on: {reply['error']} {later}")
+            cause = reply["error"].rstrip(". ")
+            log.warning(f"W&B has stopped, which doesn't affect training: {cause}. {later}")
         elif "warning" in reply:
             log.warning(reply["warning"])
         elif reply["mode"] == "online":

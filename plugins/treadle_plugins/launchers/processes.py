@@ -180,6 +180,8 @@ def _forwarding(children: Sequence[subprocess.Popen[bytes]]) -> Iterator[_Reques
         if not asked.number:
             asked.number, asked.time = number, time.monotonic()
             if number == signal.SIGINT:
+                if sys.stderr.isatty():
+                    print("\r\x1b[K", end="", file=sys.stderr)  # Over the bar and the echoed ^C.
                 log.info("Saving, then stopping. Press Ctrl-C again to stop at once.")
         # One keypress can arrive twice: from the terminal, and from `make` or `timeout`.
         elif number == signal.SIGINT and time.monotonic() - asked.time > 1:

@@ -133,6 +133,13 @@ def test_a_lock_survives_a_move_and_operational_changes(recipe, tmp_path):
     assert "run.seed: 0 in the lock, 1 now" in ended.err
 
 
+def test_a_lock_recalls_the_overrides_that_it_was_written_with(recipe):
+    treadle("lock", recipe, "run.seed=3")
+    enforce(recipe, "run.seed=3")
+    with pytest.raises(Refused, match=r"It was locked with: run\.seed=3"):
+        enforce(recipe)
+
+
 def test_a_lock_names_what_no_longer_matches(recipe, monkeypatch, tmp_path):
     from treadle_plugins.models import Llama
 

@@ -63,6 +63,7 @@ def test_failures_are_named_and_stop_nothing_and_a_new_value_runs_alone(tmp_path
     ended = sweep("optimizer.lr=1e30,1e-3,0.001,30", expect=1)
     assert [trial["state"] for trial in ended.json["trials"]] == ["done", "diverged", "diverged"]
     assert "The trial optimizer.lr=1e30 diverged" in ended.err
+    assert all(trial["step"] > 0 for trial in ended.json["trials"])
     more = treadle("sweep", tiny.FILE, "optimizer.lr=1e30,1e-3,30,1e-2", expect=1)
     assert [line for line in more.err.splitlines() if "Started" in line] == [
         "Started optimizer.lr=1e-2"
@@ -115,6 +116,16 @@ def test_ctrl_c_saves_the_trials_and_a_kill_leaves_no_process(tmp_path):
         command._process.kill()
         until(lambda: all(map(is_gone, below)))
     assert below and [attempt["step"] for attempt in run.manifest()["attempts"]] == [0, saved]
+
+
+def test_cancel_stops_a_sweep_and_its_trials(tmp_path):
+    arguments = ["sweep", tiny.FILE, "optimizer.lr=1e-3,1e-2", "train.steps=100000", "--parallel=1"]
+    with Command(*arguments, f"run.dir={tmp_path / 'all'}") as command:
+        command.until(lambda: any(len(run.metrics()) > 3 for run in folders(tmp_path)))
+        assert "State: stopped" in treadle("cancel", tmp_path / "all").out
+        assert command.wait() == 128 + signal.SIGTERM, command.output
+    (run,) = folders(tmp_path)
+    assert run.checkpoints.select("last").step == run.metrics()[-1]["step"]
 
 
 def test_tpe_prunes_and_grows_without_repeating(tmp_path):

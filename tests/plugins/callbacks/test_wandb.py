@@ -116,7 +116,7 @@ def test_a_client_that_crashes_is_only_a_warning(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "no such mode")
     folder = run(tiny.FILE, [ON])
     assert folder.state() == "done"
-    assert "W&B has stopped, and training goes on" in folder.log(0).read_text()
+    assert "W&B has stopped, which doesn't affect training" in folder.log(0).read_text()
 
 
 def test_sync_without_a_login_says_to_log_in(server):
