@@ -85,6 +85,10 @@ def evaluate(
 @app.command()
 def generate(
     run: RunArgument,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OVERRIDE]...", help="Such as train.precision=fp32."),
+    ] = None,
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
     checkpoint: CheckpointOption = "last",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 128,
@@ -109,7 +113,7 @@ def generate(
             raise Refused(f"--{name}: {value} is not a finite number.")
     if prompt != prompt.encode(errors="replace").decode():
         raise Refused("--prompt: it is not valid UTF-8.")
-    trained = Trained.open(run_folder(run), checkpoint)
+    trained = Trained.open(run_folder(run), checkpoint, overrides or ())
 
     from treadle.inference.generation import Sampling, Writer
 

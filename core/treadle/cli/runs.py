@@ -57,7 +57,8 @@ def runs(
         return
     rows: list[list[object]] = [["run", "state", "step", "best loss", "settings"]]
     for run in found:
-        own = [f"{k}={setting_text(run.settings[k])}" for k in keys if k in run.settings]
+        set_here = [key for key in keys if run.settings.get(key) is not None]
+        own = [f"{key}={setting_text(run.settings[key])}" for key in set_here]
         if len(own) > _MOST_SETTINGS:
             own[_MOST_SETTINGS:] = [f"(+{len(own) - _MOST_SETTINGS})"]
         step = f"{run.step}/{run.steps}" if run.steps else None

@@ -73,7 +73,8 @@ def _print_ending(job: Job, recipe: str) -> None:
         o for o in job.config.source.overrides if not o.startswith(("run.dir=", "optimizer.lr="))
     ]
     ideas = [["generate", shown, "--prompt", "The"]] if job.plan.objective.causal else []
-    ideas += [["report", shown], ["export", shown, "exported"]]
+    ideas += [["report", shown]]
+    ideas += [] if "export" in job.config.run.stages else [["export", shown, "exported"]]
     ideas += [["train", recipe, *kept, f"optimizer.lr={job.plan.optimizer.lr * 2:g}"]]
     print("Next, try:", *(f"  {shlex.join([program, *idea])}" for idea in ideas), sep="\n")
 

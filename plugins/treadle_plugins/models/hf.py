@@ -12,6 +12,7 @@ from treadle import Codec, Finding, Plan, Refused, Weights, did_you_mean, import
 from treadle_plugins.models.huggingface.pretrained import Pretrainable, Rate, Size
 from treadle_plugins.models.huggingface.source import GENERATION, KEY, write_json
 from treadle_plugins.models.huggingface.tensors import FILE_BYTES, StoredTensors
+from treadle_plugins.models.huggingface.tokenizer_files import save_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -119,7 +120,7 @@ class HF(Pretrainable):
         model.save_pretrained(folder, max_shard_size=FILE_BYTES)
         if network.structure.causal:
             write_json(folder / GENERATION, self._generation_config(codec))
-        codec.save(folder)
+        save_tokenizer(codec, folder, config.to_dict(), network.structure.causal)
 
     def _config(self, vocab_size: int) -> Any:
         transformers = import_extra("transformers", "hf", "model: hf")

@@ -96,6 +96,15 @@ class Definition:
             spec = {**spec, "post_processor": self._prefixing(start)}
         return replace(self, spec=spec, start=start, end=end)
 
+    def for_encoder(self) -> Definition:
+        """With which transformers frames a text as masked LM does: `[CLS] … [SEP]`."""
+        cls, sep = self.named("cls_token"), self.named("sep_token")
+        if cls is None or sep is None or self.leading_token() == cls:
+            return self
+        markers = {"cls": [cls, self.ids[cls]], "sep": [sep, self.ids[sep]]}
+        framing = {"type": "BertProcessing", **markers}
+        return replace(self, spec={**self.spec, "post_processor": framing})
+
     def _prefixing(self, token: str) -> dict[str, Any]:
         def text(name: str, kind: int) -> list[dict[str, Any]]:
             marker = {"SpecialToken": {"id": token, "type_id": kind}}

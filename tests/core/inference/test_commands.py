@@ -116,7 +116,7 @@ def test_the_stages_are_recorded(job):
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
 def test_greedy_generation_is_transformers(job, treadle, penalty):
     options = ["--temperature", 0, "--max-tokens", 30, "--repetition-penalty", penalty]
-    got = treadle("generate", job.run, "--prompt", "wire clock", *options)
+    got = treadle("generate", job.run, "train.precision=fp32", "--prompt", "wire clock", *options)
     ids = torch.tensor([job.tokenizer.encode("wire clock")])
     expected = job.model.generate(ids, max_new_tokens=30, repetition_penalty=penalty)[0]
     assert len(expected) > 20
@@ -174,7 +174,7 @@ def test_a_failed_export_leaves_the_earlier_one_whole(job, treadle, tmp_path, mo
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(type(hf.CODEC).__base__, "save", full)
+    monkeypatch.setattr(type(hf.CODEC.definition), "save", full)
     assert "No space" in treadle("export", job.run, out, "--checkpoint", 2, status=1)
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before
     treadle("export", job.run, tmp_path / "fresh", status=1)

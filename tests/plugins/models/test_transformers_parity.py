@@ -88,6 +88,8 @@ def test_real_models_in_and_out(name, kind, tmp_path):
     assert tokenizer.encode(TEXT, add_special_tokens=False) == codec.encode(TEXT)
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     assert tokenizer.chat_template == theirs.chat_template
+    assert dict(tokenizer("One.", "Two.")) == dict(theirs("One.", "Two."))
+    assert tokenizer.model_max_length == theirs.model_max_length
     if kind == "llama":
         assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == 2
     (out / "model.safetensors").unlink()

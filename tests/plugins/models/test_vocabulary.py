@@ -2,13 +2,15 @@
 
 import json
 import random
+import shlex
 
 import pytest
 import torch
 import transformers
 
 import hf_models as hf
-from treadle import Refused
+import tiny
+from treadle import Config, Plan, Refused
 from treadle_plugins.models import HF, Bert, Llama
 from treadle_plugins.tokenizers import BPE, Extended
 from treadle_plugins.tokenizers import HF as HFTokenizer
@@ -89,3 +91,28 @@ def test_tokenizers_that_do_not_fit_are_refused(base, tmp_path):
     with pytest.raises(Refused, match="doesn't fit the weights"):
         Llama(pretrained=str(tmp_path / "in")).prepare(foreign)
     assert Llama(pretrained=str(tmp_path / "in"), min_shared_tokens=0).prepare(foreign)
+
+
+def test_dropped_tokens_get_a_warning_whose_fix_works(base, tmp_path):
+    hf.save("llama", tmp_path / "in", base)
+    start = ["model=llama", f"model.pretrained={tmp_path / 'in'}"]
+
+    def findings(*overrides):
+        plan = Plan.of(Config.resolve(tiny.FILE, [*start, *overrides]))
+        return list(plan.model.check(plan))
+
+    (finding,) = findings()
+    assert finding.level == "warning" and f"{base.size - 261} dropped" in finding.message
+    assert not findings(*shlex.split(finding.fix))
+
+
+@pytest.mark.parametrize(("kind", "plugin"), [("bert", Bert), ("roberta", HF)])
+def test_an_encoders_export_frames_its_input_as_training_does(kind, plugin, base, tmp_path):
+    hf.save(kind, tmp_path / "in", base)
+    model = plugin(pretrained=str(tmp_path / "in"))
+    out = hf.export(model, hf.load(model, base), base, tmp_path / "out")
+    found = transformers.AutoTokenizer.from_pretrained(out)("a", "b")
+    cls, sep = base.special.cls, base.special.sep
+    assert found["input_ids"] == [cls, *base.encode("a"), sep, *base.encode("b"), sep]
+    assert found["token_type_ids"] == [0, 0, 0, 1, 1]
+    assert HFTokenizer(path=str(out)).build(()).fingerprint() == base.fingerprint()

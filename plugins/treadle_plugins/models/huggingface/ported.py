@@ -15,6 +15,7 @@ from treadle_plugins.models.huggingface.names import Names, matches
 from treadle_plugins.models.huggingface.pretrained import Pretrainable
 from treadle_plugins.models.huggingface.source import CONFIG, GENERATION, KEY, write_json
 from treadle_plugins.models.huggingface.tensors import StoredTensors, write_file, write_weights
+from treadle_plugins.models.huggingface.tokenizer_files import save_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -114,7 +115,7 @@ class Ported(Pretrainable):
         write_json(folder / CONFIG, config)
         if network.structure.causal:
             write_json(folder / GENERATION, self._generation_config(codec))
-        codec.save(folder)
+        save_tokenizer(codec, folder, config, network.structure.causal)
 
     def _carried(self) -> dict[str, Tensor]:
         if self._source is None or not self._names.carried:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,8 +67,15 @@ class Pretrainable(Model):
             yield Finding("note", KEY, "there are no weights: this can be checked, not trained.")
             return
         codec = plan.codec or (None if plan.tokenizer.fits else plan.tokenizer.build(()))
-        if codec is not None and not (rows := self._rows(codec)).is_identity:
-            yield Finding("note", "tokenizer", f"it differs from the pretrained model's: {rows}.")
+        if codec is None or (rows := self._rows(codec)).is_identity:
+            return
+        message = f"it differs from the pretrained model's: {rows}."
+        if rows.dropped:
+            message += " What the model has learnt of the dropped tokens is lost."
+            own = f"tokenizer=hf {shlex.quote(f'tokenizer.path={self.pretrained}')}"
+            yield Finding("warning", "tokenizer", message, own)
+        else:
+            yield Finding("note", "tokenizer", message)
 
     def _stored_rows(self) -> int:
         """How many rows the pretrained embedding has."""
@@ -109,12 +117,13 @@ class Pretrainable(Model):
         return matched
 
     def _refuse_contradictions(self, **stored: object) -> None:
-        for name, value in stored.items():
-            if (given := getattr(self, name)) is not None and given != value:
-                raise Refused(
-                    f"model.{name}: {given} contradicts the weights of {self.pretrained}, which "
-                    f"have {value}. Try: model.{name}=null"
-                )
+        wrong = [name for name, value in stored.items() if getattr(self, name) not in (None, value)]
+        if wrong:
+            raise Refused(
+                f"model.{wrong[0]}: {getattr(self, wrong[0])} contradicts the weights of "
+                f"{self.pretrained}, which have {stored[wrong[0]]}. "
+                f"Try: {' '.join(f'model.{name}=null' for name in wrong)}"
+            )
 
     def _token_ids(self, settings: dict[str, Any], codec: Codec) -> dict[str, Any]:
         """The settings such as `eos_token_id`, for `codec`: those in `settings`, or its own."""
