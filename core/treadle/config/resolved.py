@@ -43,6 +43,7 @@ class Config:
     @classmethod
     def resolve(cls, recipe: RecipeLike, overrides: Sequence[str] = ()) -> Config:
         """Load and validate a recipe, a recipe file or a registered recipe. This writes nothing."""
+        overrides = _listed(overrides)
         loaded, name, file, installed = load_recipe(recipe)
         tree = to_tree(loaded, overrides, Path.cwd())
         own_file = file if file and not installed else None
@@ -82,7 +83,7 @@ class Config:
 
     def override(self, overrides: Sequence[str]) -> Config:
         """Another config. Unless `overrides` give `run.dir`, it is derived afresh."""
-        tree = copy.deepcopy(self.tree)
+        overrides, tree = _listed(overrides), copy.deepcopy(self.tree)
         tree["run"]["dir"] = None
         grammar.apply(tree, map(grammar.Override.parse, overrides), Path.cwd())
         for slot in SLOTS.keys() - tree.keys():
@@ -181,6 +182,11 @@ def _module_of(target: str) -> str:
     while target not in sys.modules and "." in target:
         target = target.rpartition(".")[0]
     return target
+
+
+def _listed(overrides: Sequence[str]) -> Sequence[str]:
+    """A lone string is one override, and not one for each of its letters."""
+    return [overrides] if overrides and isinstance(overrides, str) else overrides
 
 
 def _from_environment(variable: str, default: Path) -> str:

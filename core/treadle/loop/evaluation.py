@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 
 import torch
@@ -36,14 +38,21 @@ def evaluate(
     sources = {name: part for name, part in samples.sources().items() if len(part)}
     parts = sources or {"": samples}
     most = math.inf if tokens is None else math.ceil(tokens / plan.train.seq_len / len(parts))
-    totals = {
-        name: _measure(plan, engine, peers, part, int(min(len(part), most)))
-        for name, part in parts.items()
-    }
-    metrics = Totals(*map(sum, zip(*map(astuple, totals.values()), strict=True))).metrics(prefix)
+    counts = {name: int(min(len(part), most)) for name, part in parts.items()}
+    totals = {name: _measure(plan, engine, peers, parts[name], counts[name]) for name in parts}
+    weights = [share / counts[name] for name, share in _shares(samples, sources).items()] or [1.0]
+    columns = zip(*map(astuple, totals.values()), strict=True)
+    metrics = Totals(*(sum(map(operator.mul, weights, each)) for each in columns)).metrics(prefix)
     for name in sources:
         metrics |= totals[name].metrics(prefix, f"/{name}")
     return metrics
+
+
+def _shares(samples: Samples, sources: Mapping[str, Samples]) -> dict[str, float]:
+    """How much of a mixture each source is. They count alike if it doesn't say."""
+    epochs = samples.epochs(10**12)
+    shares = {name: epochs.get(name, 0) * len(part) / 10**12 for name, part in sources.items()}
+    return shares if any(shares.values()) else dict.fromkeys(sources, 1.0)
 
 
 def _measure(plan: Plan, engine: Engine, peers: Peers, samples: Samples, count: int) -> Totals:

@@ -6,8 +6,9 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 
+import tiny
 from corpora import Listed, prepare, sentences, write_jsonl
-from treadle import Refused, Window, Workspace
+from treadle import Refused, Window, Workspace, conf, train
 from treadle_plugins.datasets import Blend, Synthetic, Text
 
 
@@ -86,3 +87,13 @@ def test_a_tokenizer_can_learn_from_some_sources_only(tmp_path):
 def test_mistakes_name_the_key(tmp_path, settings, message):
     with pytest.raises(Refused, match=message):
         prepare(Blend(**{"sources": {"chip": Text()}, **settings}), tmp_path)
+
+
+def test_the_validation_loss_weighs_the_sources_as_training_does(tmp_path):
+    sources = {name: conf(Synthetic)(seed=seed) for seed, name in enumerate(("a", "b", "watched"))}
+    sources["b"] = conf(Synthetic)(seed=1, held_out_tokens=33)  # Two whole sequences.
+    data = conf(Blend)(sources=sources, weights={"a": 3, "b": 1, "watched": 0})
+    folder = train(tiny.recipe.replace(data=data), "train.eval_tokens=480")
+    last = {name: tiny.series(folder, f"val/loss/{name}")[-1] for name in sources}
+    assert len(set(last.values())) == 3
+    assert tiny.series(folder, "val/loss")[-1] == pytest.approx((3 * last["a"] + last["b"]) / 4)
