@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from treadle.config.tree import walk
 from treadle.contracts.component import Finding
 from treadle.errors import Refused
-from treadle.preflight import resources, sources
+from treadle.preflight import parent, resources, sources
 
 if TYPE_CHECKING:
     from treadle.plan import Plan
@@ -44,8 +44,9 @@ def survey(plan: Plan) -> tuple[Plan | None, list[Finding]]:
             size = None
         if size is None:
             return None, data + (findings or [_finding(error)])
-        message = f"planning with the model's {size:,} tokens. Training needs more: {error}"
-        findings.append(Finding("warning", "tokenizer", message))
+        if not _has_error(findings):
+            message = f"this plan assumes the model's {size:,} tokens, but training would stop at "
+            findings.append(Finding("warning", "tokenizer", f"{message}{error}"))
         plan = plan.replace()
         vars(plan)["vocab_size"] = size
     findings = data + findings + _own(plan, "model")
@@ -150,30 +151,8 @@ def _environment(plan: Plan) -> Iterator[Finding]:
                 yield Finding("error", f"launcher.{key}", f"this holds ${name}'s value. {advice}")
 
 
-def _parent(plan: Plan) -> Iterator[Finding]:
-    from treadle.checkpoints.catalog import Checkpoints, parent_checkpoint
-
-    if plan.run.parent is None or Checkpoints(plan.config.dir / "checkpoints").list():
-        return
-    parent = parent_checkpoint(plan.run.parent)
-    if plan.steps is not None and plan.steps <= parent.step:
-        message = f"the run goes on from its parent's step {parent.step}, so it must be longer."
-        yield Finding("error", "train.steps", message, f"train.steps={2 * parent.step}")
-    if plan.codec is None:
-        return
-    if parent.manifest["fingerprints"]["tokenizer"] != plan.codec.fingerprint():
-        yield Finding("error", "run.parent", "that run used another tokenizer.")
-        return
-    saved = parent.manifest["shapes"]
-    for name, parameter in plan.network.named_parameters():
-        if saved.get(name) != list(parameter.shape):
-            message = f"{name} is {saved.get(name, 'absent')} there, {list(parameter.shape)} here."
-            yield Finding("error", "run.parent", f"that run has another model: {message}")
-            return
-
-
 _CHECKS = (
-    _model_fits_objective, _precision, _batch, _learning_rate, _intervals, _environment, _parent,
-    resources.device_memory, resources.host, resources.disk,
+    _model_fits_objective, _precision, _batch, _learning_rate, _intervals, _environment,
+    parent.fits, resources.device_memory, resources.host, resources.disk,
 )  # fmt: skip
 _DATA_CHECKS = (sources.splits, sources.repetition)

@@ -45,11 +45,15 @@ def repetition(plan: Plan) -> Iterator[Finding]:
 def splits(plan: Plan) -> Iterator[Finding]:
     if plan.prepared is not None and not len(plan.samples("train")):
         yield Finding("error", "data", "the training split is empty.")
+    sizes = _estimate(plan) if plan.prepared is None else {}
+    if sizes and not any(train for _, train, _ in sizes.values()):
+        yield Finding("error", "data", "there is no text to train on.")
+        return
     if plan.train.eval_tokens == 0:
         return
     if plan.prepared is not None:
         count, about = len(plan.samples("validation")), ""
-    elif sizes := _estimate(plan):
+    elif sizes:
         tokens = sum(validation for _, _, validation in sizes.values())
         count, about = math.ceil(tokens / plan.train.seq_len), "about "
     else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -30,7 +29,7 @@ from treadle import (
     did_you_mean,
 )
 from treadle.data import digest
-from treadle_plugins.datasets.files import key_of
+from treadle_plugins.datasets.files import key_of, rekeyed
 
 if TYPE_CHECKING:
     from treadle import Plan
@@ -146,8 +145,7 @@ def _within(name: str) -> Iterator[None]:
     try:
         yield
     except TreadleError as error:
-        key = r"^data(?=:)|(?<![^\s])data(?=\.[\w.]+[=:])"
-        error.args = (re.sub(key, lambda _: f"data.sources.{name}", str(error)),)
+        error.args = (rekeyed(str(error), f"data.sources.{name}"),)
         raise
 
 

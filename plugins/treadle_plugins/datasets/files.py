@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,11 @@ BLOCK = 2**20
 def key_of(dataset: Component, plan: Plan) -> str:
     """What overrides call this dataset: `data`, or `data.sources.NAME` in a blend."""
     return next((key for key, component in plan.components() if component is dataset), "data")
+
+
+def rekeyed(message: str, key: str) -> str:
+    """A message about `data`, with the keys that overrides need for the dataset at `key`."""
+    return re.sub(r"^data(?=:)|(?<![^\s])data(?=\.[\w.]+[=:])", lambda _: key, message)
 
 
 @dataclass(frozen=True)

@@ -81,8 +81,16 @@ class Reader:
                 "csv": table_files.read_delimited,
                 "text": _whole if self.unit == "file" else self._cut,
             }[kind]
-            with decoding.open_bytes(extent) as stream:
-                yield from read(decoding.decoded(stream, encoding), rows)
+            try:
+                with decoding.open_bytes(extent) as stream:
+                    yield from read(decoding.decoded(stream, encoding), rows)
+            except Refused as error:
+                if file.named or kind == "text":
+                    raise
+                raise Refused(
+                    f"{error} If the file holds no records, leave it out with data.exclude=NAME, "
+                    "or read every file as plain text with data.format=text."
+                ) from None
 
     def _identify(self, file: File) -> tuple[str, str]:
         """The kind of file and its encoding."""

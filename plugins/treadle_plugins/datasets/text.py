@@ -14,7 +14,7 @@ from treadle import Finding, LocalPath, Refused, Split, Workspace
 from treadle.data import Document, DocumentDataset, Part, Splitter, digest, remembered
 from treadle_plugins.datasets.decoding import COMPRESSED_SUFFIXES, HEAD_BYTES, Extent
 from treadle_plugins.datasets.downloads import download, file_system, is_url
-from treadle_plugins.datasets.files import File, Selection, find, key_of
+from treadle_plugins.datasets.files import File, Selection, find, key_of, rekeyed
 from treadle_plugins.datasets.reader import Format, Reader, Unit, suffix_of
 
 if TYPE_CHECKING:
@@ -59,16 +59,21 @@ class Text(DocumentDataset):
         if plan.prepared is not None:
             return
         key = key_of(self, plan)
-        yield from self._mistakes(key)
+        if mistakes := list(self._mistakes(key)):
+            yield from mistakes
+            return
+        selection = Selection(self.include, self.exclude, plan.config.cache)
         for _, setting, sources in self._sources():
-            for source in sources:
+            for index, source in enumerate(sources):
                 try:
                     if is_url(source):
                         file_system(source, setting)
-                    else:
-                        next(find(source, Selection(self.include, self.exclude), setting))
+                        continue
+                    file = next(find(source, selection, setting))
+                    if index == 0:  # One document shows a wrong field, format or encoding.
+                        next(self._reader().read(Extent(file)), None)
                 except Refused as error:
-                    message = str(error).removeprefix(f"{setting}: ")
+                    message = rekeyed(str(error).removeprefix(f"{setting}: "), key)
                     yield Finding("error", f"{key}.{setting}", message)
 
     def estimate(self, bytes_per_token: float) -> Mapping[str, tuple[float, float, float]]:
@@ -110,18 +115,21 @@ class Text(DocumentDataset):
         files = self._files(workspace.cache)
         total = sum(file.size for file in chain(*files.values()))
         size = min(max(1 << (total // _PARTS_WANTED).bit_length(), SMALLEST_PART), LARGEST_PART)
-        reader = Reader(
+        reader = self._reader()
+        return [
+            _part(extents, text_bytes, split, reader, workspace.cache)
+            for split, chosen in files.items()
+            for extents, text_bytes in _divided(chosen, size, reader)
+        ]
+
+    def _reader(self) -> Reader:
+        return Reader(
             field=self.field,
             format=self.format,
             unit=self.unit,
             encoding=self.encoding,
             skip_bad=self.skip_bad,
         )
-        return [
-            _part(extents, text_bytes, split, reader, workspace.cache)
-            for split, chosen in files.items()
-            for extents, text_bytes in _divided(chosen, size, reader)
-        ]
 
     def _files(self, cache: Path) -> dict[Split | None, list[File]]:
         """Each file once. One that is named for a held-out split is not trained on as well."""

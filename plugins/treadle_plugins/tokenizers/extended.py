@@ -47,10 +47,21 @@ class Extended(Framed):
     """How many megabytes of the training split to learn from."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:
-        return check_source(self.base, "tokenizer.base")
+        yield from check_source(self.base, "tokenizer.base")
+        if plan.codec is None:
+            try:
+                definition = self._read()
+            except Refused:
+                return  # `treadle check` can plan without it, and training refuses.
+            self._extendable(definition)
+
+    def _read(self) -> Definition:
+        return read_pretrained(self.base, "tokenizer.base", self.revision)
 
     def _base(self) -> Definition:
-        definition = self.framed(read_pretrained(self.base, "tokenizer.base", self.revision))
+        return self._extendable(self._read())
+
+    def _extendable(self, definition: Definition) -> Definition:
         model = definition.spec["model"]
         marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if model.get("type") != "BPE" or marks_words:
@@ -58,7 +69,7 @@ class Extended(Framed):
                 f"tokenizer.base: {self.base} is neither a byte-level nor a SentencePiece-style "
                 "BPE tokenizer, so it can't be extended. Use it as it is with tokenizer=hf."
             )
-        return definition
+        return self.framed(definition)
 
     def build(self, documents: Iterable[str]) -> Codec:
         base = JsonCodec(self._base())

@@ -178,3 +178,45 @@ def test_train_warns_once_of_what_it_estimates_and_then_counts(corpus, caplog):
     finally:
         log.removeHandler(caplog.handler)
     assert len({r.getMessage() for r in caplog.records if "goes through" in r.getMessage()}) == 1
+
+
+def test_a_wrong_field_or_an_empty_corpus_is_found_without_preparing(corpus, tmp_path):
+    assert "no field 'body'" in check(*corpus, "data.field=body")[1]["data.paths"].message
+    (tmp_path / "empty.jsonl").touch()
+    _, found = check(corpus[0], f"data.paths={tmp_path / 'empty.jsonl'}")
+    assert (found["data"].level, found["data"].message) == (
+        "error",
+        "there is no text to train on.",
+    )
+
+
+def test_a_file_that_is_no_corpus_in_a_folder_of_code_gets_fixes_that_work(corpus, tmp_path):
+    (folder := tmp_path / "code").mkdir()
+    (folder / "package.json").write_text('{"name": "x"}')
+    (folder / "server.js").write_text("let x = 1;\n" * 200)
+    mistaken = [corpus[0], f"data.paths={folder}"]
+    message = check(*mistaken)[1]["data.paths"].message
+    for fix in ("data.format=text", "data.exclude=NAME"):
+        assert fix in message
+        assert "data.paths" not in check(*mistaken, fix.replace("NAME", "package.json"))[1]
+
+
+def test_a_tokenizer_that_cannot_be_extended_is_an_error(llama, tmp_path):
+    (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\na\n##a\n")
+    unusable = [*llama[:4], llama[5], f"tokenizer.base={tmp_path / 'vocab.txt'}"]
+    _, found = check(*unusable)
+    assert list(found) == ["tokenizer.base"] and found["tokenizer.base"].level == "error"
+
+
+def test_a_parent_is_compared_before_any_data_is_prepared(tmp_path):
+    gpt = ["model=gpt", "model.layers=1", "model.width=16", "model.heads=2"]
+    tiny.treadle("train", tiny.FILE, *gpt, f"run.dir={tmp_path / 'parent'}").check_returncode()
+    child = [tiny.FILE, *gpt, f"run.parent={tmp_path / 'parent'}", "train.steps=20"]
+    assert not check(*child)[1]
+    for override, level, words in (
+        ("model.heads=4", "warning", "trained with model.heads=2,"),
+        ("train.seq_len=32", "error", "It had train.seq_len=16."),
+        ("tokenizer.bos=true", "error", "another tokenizer"),
+    ):
+        finding = check(*child, override)[1]["run.parent"]
+        assert finding.level == level and words in finding.message

@@ -55,7 +55,8 @@ def documents(dataset, folder):
 
 
 def findings(dataset):
-    plan = SimpleNamespace(prepared=None, components=lambda: [("data", dataset)])
+    config = SimpleNamespace(cache=None)
+    plan = SimpleNamespace(prepared=None, config=config, components=lambda: [("data", dataset)])
     return [str(finding) for finding in dataset.check(plan)]
 
 
