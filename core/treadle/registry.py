@@ -97,11 +97,25 @@ def find(kind: str, name: str) -> Plugin:
     matches = [p for p in known if p.name == bare and _normalized(package) in ("", p.package)]
     if not matches:
         names = [p.qualified_name if package else p.name for p in known]
-        raise Refused(f"No {kind} named '{name}' is installed. {did_you_mean(name, names)}")
+        hint = " ".join(strays(bare)) or did_you_mean(name, names)
+        raise Refused(f"No {kind} named '{name}' is installed. {hint}")
     if len(matches) > 1:
         choices = " or ".join(match.qualified_name for match in matches)
         raise Refused(f"More than one package has a {kind} named '{name}'. Write {choices}.")
     return matches[0]
+
+
+def strays(name: str | None = None, package: str | None = None) -> list[str]:
+    """A sentence on each entry point, or each of this name or package, in an unknown group."""
+    groups = [group_of(kind) for kind in (*KINDS, "trial", "default")]
+    return [
+        f"The package {owner} has '{point.name}' in the entry-point group '{point.group}', which "
+        f"Treadle doesn't know. {did_you_mean(point.group, groups)}"
+        for owner, (_, points) in _installed().items()
+        for point in points
+        if point.group not in groups and name in (None, point.name)
+        if package is None or _normalized(package) == owner
+    ]
 
 
 def everything() -> list[Plugin]:
@@ -126,7 +140,7 @@ def of_package(package: str) -> list[Plugin]:
     known = everything()
     if own := [plugin for plugin in known if plugin.package == _normalized(package)]:
         return own
-    hint = did_you_mean(package, (plugin.package for plugin in known))
+    hint = " ".join(strays(package=package)) or did_you_mean(package, (p.package for p in known))
     raise Refused(f"No installed package called '{package}' has Treadle plugins. {hint}")
 
 

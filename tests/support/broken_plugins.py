@@ -57,6 +57,10 @@ class Net(Network):
         self.block.across = fault == "tp"  # Dividing `up` now divides a softmax.
         if fault in ("buffer", "bf16"):
             self.register_buffer("scale", torch.ones(16))
+        if fault == "running mean":
+            self.register_buffer("mean", torch.zeros(16))
+        if fault == "scalar":
+            self.gain = nn.Parameter(torch.tensor(1.0))
         if fault == "integer buffer":
             self.register_buffer("order", torch.arange(16))
         if fault == "plain tensor":
@@ -77,6 +81,8 @@ class Net(Network):
     def initialize(self, name, tensor, generator):
         if name == "scale" and self.fault == "bf16":
             tensor.fill_(1)
+        if name == "mean":
+            tensor.zero_()
         super().initialize(name, tensor, None if self.fault == "global init" else generator)
 
     def forward(self, batch):
@@ -88,7 +94,13 @@ class Net(Network):
         if self.fault == "counter":
             self.calls = getattr(self, "calls", 0) + self.training
             x = x * (1 + self.calls / 10)
+        if self.fault == "running mean":
+            if self.training:
+                self.mean.lerp_(x.detach().mean((0, 1)), 0.5)
+            x = x - self.mean
         x = self.block(x, attention_mask(batch, self.block.attention))
+        if self.fault == "logits":
+            return Output(self.head(x))
         if self.fault == "batch loss":
             return Output(x, losses={"balance": x.mean().square().expand(len(x))})
         return Output(x)
@@ -103,6 +115,26 @@ class BrokenModel(Model):
         network = Net(self.fault, vocab_size)
         network.block.attention.dropout = self.dropout  # It must not hide a wrong TP plan.
         return network
+
+
+class LostValues(Model):
+    def build(self, vocab_size, seq_len):
+        network = type("Plain", (Net,), {"initialize": Network.initialize})("none", vocab_size)
+        network.layer_scale = nn.Parameter(torch.full((16,), 0.01))
+        return network
+
+
+@dataclass(kw_only=True)
+class DocumentsInASet(DocumentDataset):
+    def documents(self):
+        return set(sample_documents())
+
+
+@dataclass(kw_only=True)
+class DocumentsWithALicence(DocumentDataset):
+    def documents(self):
+        licence = "Permission is granted to copy this file and to change it. " * 3
+        return [licence * (i % 3 == 0) + text for i, text in enumerate(sample_documents(600))]
 
 
 @dataclass(kw_only=True)
@@ -257,6 +289,26 @@ class BrokenCallback(Callback):
 
     def load_state_dict(self, state):
         self.seen = state["seen"]
+
+
+class UnsavedBest(Callback):
+    best = float("inf")
+
+    def on_step_end(self, ctx):
+        self.best = min(self.best, 1 / ctx.step)
+
+
+class NeverLoads(Callback):
+    def state_dict(self):
+        return {"seen": 1}
+
+
+class VersionAsText(Callback):
+    api_version = "1"
+
+
+class NoDataclass(Callback):
+    every: int = 3
 
 
 class MisspeltHook(Callback):

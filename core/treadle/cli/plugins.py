@@ -39,6 +39,8 @@ def plugins(context: typer.Context, as_json: JsonOption = False) -> None:
         if count > 1:
             choices = " or ".join(p.qualified_name for p in registry.search(f"{kind}/{name}"))
             log.warning(f"More than one package has a {kind} named '{name}'. Write {choices}.")
+    for stray in registry.strays():
+        log.warning(stray)
 
 
 @commands.command()
@@ -85,6 +87,7 @@ def test(
 ) -> None:
     """Run the conformance kit on a package's plugins, on the CPU. Overrides apply to each."""
     from treadle.testing import check_plugin
+    from treadle.testing.conformance import unregistered
 
     found = registry.of_package(distribution)
     names = {p: {p.name, p.kind, p.qualified_name, f"{p.kind}/{p.name}", p.address} for p in found}
@@ -99,6 +102,8 @@ def test(
             reports.append(check_plugin(plugin.address, overrides or ()))
             if not as_json:
                 print(reports[-1], end="\n\n", flush=True)
+    for oversight in (*registry.strays(package=distribution), *unregistered(found[0].package)):
+        log.warning(oversight)
     counts = Counter(result.outcome for report in reports for result in report.results)
     if as_json:
         print_json([dataclasses.asdict(report) for report in reports])

@@ -74,7 +74,8 @@ def _print_ending(job: Job, recipe: str) -> None:
     ]
     ideas = [["generate", shown, "--prompt", "The"]] if job.plan.objective.causal else []
     ideas += [["report", shown]]
-    ideas += [] if "export" in job.config.run.stages else [["export", shown, "exported"]]
+    if job.plan.model.exports and "export" not in job.config.run.stages:
+        ideas += [["export", shown, "exported"]]
     ideas += [["train", recipe, *kept, f"optimizer.lr={job.plan.optimizer.lr * 2:g}"]]
     print("Next, try:", *(f"  {shlex.join([program, *idea])}" for idea in ideas), sep="\n")
 

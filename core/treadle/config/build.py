@@ -99,6 +99,8 @@ def default_entry(target: Callable[..., Any], name: str, key: str) -> Node:
 def _check_class(target: Callable[..., Any], label: str) -> None:
     if not (isinstance(target, type) and issubclass(target, Component)):
         return
+    if not isinstance(target.api_version, int):
+        raise Refused(f"{label}: api_version must be a whole number, not {target.api_version!r}.")
     if target.api_version > API_VERSION:
         raise Refused(
             f"{label} is written for version {target.api_version} of the plugin API, and this "
@@ -111,6 +113,12 @@ def _check_class(target: Callable[..., Any], label: str) -> None:
                 raise Refused(
                     f"{label} has '{name}', which is no hook. {did_you_mean(name, hooks)}"
                 )
+        saves, loads = (
+            getattr(target, name) is not getattr(Callback, name)
+            for name in ("state_dict", "load_state_dict")
+        )
+        if saves and not loads:
+            raise Refused(f"{label} has 'state_dict' but no 'load_state_dict' to restore it.")
         for hook in hooks:
             names = list(inspect.signature(getattr(Callback, hook)).parameters)
             try:

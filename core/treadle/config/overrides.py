@@ -1,6 +1,7 @@
 """Applies overrides in Hydra's grammar. The type of the key decides how its value is read."""
 
 import functools
+import inspect
 import os
 import re
 from collections.abc import Iterable
@@ -99,6 +100,8 @@ def find(tree: Node, path: tuple[str, ...]) -> tuple[Any, Any, Type]:
 def unknown_setting(key: str, target: Any) -> Refused:
     name, known = key.rpartition(".")[2], signature_of(target).settings
     hint = did_you_mean(name, known) if known else "It has none."
+    if name in inspect.get_annotations(target) and "__dataclass_fields__" not in vars(target):
+        hint = "To make its fields settings, put @dataclass(kw_only=True) above the class."
     return Refused(f"{key}: {target.__name__} has no setting '{name}'. {hint}")
 
 

@@ -61,6 +61,11 @@ class Model(Component, ABC):
         """Pretrained weights. What they lack is filled by `Network.initialize`."""
         return None
 
+    @property
+    def exports(self) -> bool:
+        """Whether `export` is implemented."""
+        return type(self).export is not Model.export
+
     def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
         """Write model and tokenizer into an empty folder for other programs. `network` is meta."""
         raise Refused(f"model: {type(self).__name__} does not implement export().")

@@ -107,14 +107,15 @@ class Network(nn.Module, ABC):
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
         """Fill one whole parameter or buffer, on the CPU, using only `generator` for randomness.
 
-        Values given in `__init__` are lost on the meta device. This default suits parameters only.
+        Values given in `__init__` are lost on the meta device. By default matrices are normal with
+        a deviation of 0.02, biases are 0, other parameters are 1, and buffers are left unset.
         """
         if name not in dict(self.named_parameters()):
             return
         if tensor.ndim >= 2:
             tensor.normal_(0, 0.02, generator=generator)
         else:
-            tensor.fill_(0.0 if name.endswith("bias") else 1.0)
+            tensor.fill_(0.0 if "bias" in name.rpartition(".")[2] else 1.0)
 
     @property
     def head_layer(self) -> nn.Linear:

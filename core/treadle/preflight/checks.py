@@ -100,6 +100,13 @@ def _model_fits_objective(plan: Plan) -> Iterator[Finding]:
         yield Finding("error", "train.seq_len", message, f"train.seq_len={structure.max_positions}")
 
 
+def _export(plan: Plan) -> Iterator[Finding]:
+    if "export" in plan.run.stages and not plan.model.exports:
+        message = f"the model ({type(plan.model).__name__}) does not implement export()."
+        others = ",".join(stage for stage in plan.run.stages if stage != "export")
+        yield Finding("error", "run.stages", message, f"run.stages={others}" if others else "")
+
+
 def _precision(plan: Plan) -> Iterator[Finding]:
     if plan.precision == "fp8" and plan.hardware.capability < (8, 9):
         message = f"fp8 needs a GPU of compute capability 8.9 or more, not {plan.hardware.name}."
@@ -152,7 +159,7 @@ def _environment(plan: Plan) -> Iterator[Finding]:
 
 
 _CHECKS = (
-    _model_fits_objective, _precision, _batch, _learning_rate, _intervals, _environment,
+    _model_fits_objective, _export, _precision, _batch, _learning_rate, _intervals, _environment,
     parent.fits, resources.device_memory, resources.host, resources.disk,
 )  # fmt: skip
 _DATA_CHECKS = (sources.splits, sources.repetition)

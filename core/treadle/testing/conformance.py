@@ -69,6 +69,21 @@ def check_plugin(plugin: str | Trial, overrides: Sequence[str] = ()) -> Report:
     return Report(label, results)
 
 
+def unregistered(package: str) -> list[str]:
+    """A sentence on each component that a package has a trial of, but no entry point for."""
+    try:
+        targets = [t for t in map(_target_of, _trials_of(package)) if isinstance(t, type)]
+    except Exception:  # Each plugin's report says why.
+        return []
+    return [
+        f"{target.__name__} has a trial but wasn't tested, as no entry point in the group "
+        f"'{registry.group_of(kind)}' names it. Add one to pyproject.toml, and install again."
+        for target in dict.fromkeys(targets)
+        for kind, contract in CONTRACTS.items()
+        if issubclass(target, contract) and registry.plugin_of(target, kind) is None
+    ]
+
+
 def checks_of(kind: str) -> dict[str, Callable[[Bench], None]]:
     """By name. If the first fails, the others can't run."""
     module = registry.group_of(kind).replace("treadle.", "treadle.testing.checks.")

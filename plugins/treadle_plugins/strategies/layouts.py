@@ -32,6 +32,11 @@ class _OnMesh(Strategy):
             import_extra("torchao", "fp8", "train.precision: fp8")
         if problem := next(_misfits(plan, layout.tp, layout.cp), None):
             yield Finding("error", *problem, self._nearest(plan, layout, problem[0]))
+        for name, parameter in plan.network.named_parameters() if layout.gathers else ():
+            if parameter.ndim == 0:
+                message = f"fsdp2 can't shard the scalar parameter '{name}'. Give it shape (1,)."
+                yield Finding("error", "strategy", message, "strategy=ddp")
+                return
 
     def _nearest(self, plan: Plan, layout: Layout, key: str) -> str:
         parts, seq_len = layout.tp * layout.cp, plan.train.seq_len

@@ -32,6 +32,14 @@ class Negative(Schedule):
     """What every step gets."""
 
     def factor(self, step, steps): return self.rate
+
+class Flat(Schedule):
+    def factor(self, step, steps): return 1.0
+
+def trials(folder):
+    from treadle import conf
+    from treadle.testing import Trial
+    return [Trial(conf(Flat)())]
 ''',
     "bad_pack-1.2.dist-info/METADATA": "Metadata-Version: 2.1\nName: Bad_Pack\nVersion: 1.2\n",
     "bad_pack-1.2.dist-info/entry_points.txt": """
@@ -46,6 +54,10 @@ misspelt = bad_parts:Misspelt
 [treadle.schedules]
 future = bad_parts:Future
 negative = bad_parts:Negative
+[treadle.schedule]
+flat = bad_parts:Flat
+[treadle.trials]
+trials = bad_parts:trials
 [treadle.defaults]
 slots = bad_import:slots
 """,
@@ -83,6 +95,12 @@ def test_the_list_has_kind_package_and_version(treadle, tmp_path):
     rows = json.loads(treadle("plugins --json").stdout)
     assert {"kind": "model", "name": "absent", "package": "bad-pack", "version": "1.2"} in rows
     assert "Write bad-pack:llama or treadle:llama." in treadle("plugins").stdout
+
+
+def test_an_entry_point_in_a_misspelt_group_is_pointed_out(treadle):
+    for line in ("plugins", f"check {tiny.FILE} schedule=flat"):
+        assert "Did you mean 'treadle.schedules'" in treadle(line).stdout
+    assert "Flat has a trial but wasn't" in treadle("plugins test bad-pack --only future").stdout
 
 
 def test_quickstart_is_unaffected_by_a_broken_package(treadle, tmp_path):

@@ -3,7 +3,8 @@
 import pytest
 
 import broken_plugins as broken
-from treadle import Refused, conf
+import tiny
+from treadle import Config, Job, Refused, conf
 from treadle.testing import Trial, check_plugin, plugins_of
 from treadle.testing.conformance import checks_of
 from warm_shell import hide_slurm
@@ -27,9 +28,12 @@ FAULTS = [
     ("model", "batch loss", "keeps sequences apart", "'balance' depends on the others"),
     ("model", "bf16", "runs in bf16", "no autocast"),
     ("model", "counter", "resumes exactly", "state that the checkpoint doesn't hold"),
+    ("model", "logits", "declares its outputs", "not logits"),
+    ("model", "running mean", "matches one process under fsdp2", "mean is off by"),
     ("model", "tp", "matches one process under tp", "TP plan"),
     ("model", "cp", "matches one process under cp", "tokens meet only in"),
     ("dataset", broken.ShuffledDocuments, "prepares alike each time", "global generator"),
+    ("dataset", broken.DocumentsInASet, "is the same in another process", "order of a set"),
     ("dataset", "global rng", "samples are deterministic", "global random generator"),
     ("dataset", "cursor", "samples are independent of layout", "were read before it"),
     ("dataset", "ids", "samples fit the window and vocabulary", "outside the vocabulary"),
@@ -49,6 +53,8 @@ FAULTS = [
     ("callback", "resets", "resumes exactly", "callbacks/trial/seen is 3, not 6"),
     ("callback", "local norm", "matches one process under fsdp2", "only a piece"),
     ("callback", broken.MisspeltHook, "passes preflight", "Did you mean 'on_step_end'"),
+    ("callback", broken.NeverLoads, "passes preflight", "no 'load_state_dict'"),
+    ("callback", broken.VersionAsText, "passes preflight", "a whole number, not '1'"),
     ("launcher", broken.CheerfulLauncher, "reports a failed rank", "returned 0"),
 ]
 
@@ -78,6 +84,33 @@ def test_without_its_fault_it_passes_the_same_checks(kind):
     report.require()
     passed = {result.check for result in report.results if result.outcome == "passed"}
     assert passed >= set(checks) - {"keeps its ties"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "plugin", "check", "cause"),
+    [
+        ("model", broken.LostValues, "initializes every tensor", "'layer_scale' starts at 1"),
+        ("dataset", broken.DocumentsWithALicence, "splits are disjoint", "such as 'Permission"),
+        ("callback", broken.UnsavedBest, "resumes exactly", "`self.best` changes"),
+    ],
+)
+def test_what_may_be_meant_is_a_warning(kind, plugin, check, cause):
+    (result,) = [r for r in only(kind, conf(plugin)(), check).results if r.check == check]
+    assert result.outcome == "warning" and cause in result.message
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "words"),
+    [
+        ({"callbacks": {"x": conf(broken.NoDataclass)()}}, ["callbacks.x.every=2"], "@dataclass"),
+        ({}, ["run.stages=prepare,train,export"], "export.*Try: run.stages=prepare,train$"),
+        ({}, ["strategy=fsdp2", "launcher.devices=2"], "scalar parameter 'gain'"),
+    ],
+)
+def test_preflight_refuses_what_a_plugin_cannot_do(changes, overrides, words):
+    recipe = tiny.recipe.replace(model=conf(broken.BrokenModel)(fault="scalar"), **changes)
+    with pytest.raises(Refused, match=words):
+        Job(Config.resolve(recipe, overrides)).check()
 
 
 def test_checks_follow_what_a_plugin_declares():

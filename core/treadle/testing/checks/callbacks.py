@@ -3,12 +3,13 @@
 import json
 from typing import Any
 
+from treadle.contracts.callback import Callback
 from treadle.runs.folder import RunFolder
 from treadle.testing import probe
 from treadle.testing.bench import MIDDLE, Bench
 from treadle.testing.checks import runs
 from treadle.testing.comparison import ROUNDING, differences, summary
-from treadle.testing.report import Fault, Skip
+from treadle.testing.report import Doubt, Fault, Skip
 
 
 def declares_its_metrics(bench: Bench) -> None:
@@ -31,6 +32,13 @@ def resumes_exactly(bench: Bench) -> None:
                 f"it forgets its state: after a resume from step {MIDDLE}, `self.{name}` ends as "
                 f"{got!s:.60}, not {value:.60}. {advice}"
             )
+    if type(bench.fresh()).state_dict is Callback.state_dict:
+        for name, value in end.items():
+            if start.get(name) != value and value == _notes(_again(bench))["end"].get(name):
+                raise Doubt(
+                    f"`self.{name}` changes during a run and isn't saved. This short run didn't "
+                    "miss it; if a longer one would, return it from `state_dict`."
+                )
 
 
 def matches_one_process_under_fsdp2(bench: Bench) -> None:

@@ -4,14 +4,17 @@ import dataclasses
 import json
 from collections.abc import Iterable
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle.contracts.dataset import Prepared, Samples, Split, Window, Workspace
 from treadle.data import SPLITS
-from treadle.testing.bench import Bench
+from treadle.runs.folder import RunFolder
+from treadle.testing.bench import SECONDS, Bench
 from treadle.testing.checks import runs
+from treadle.testing.ranks import spawn
 from treadle.testing.report import Doubt, Fault, Skip
 
 _WINDOW = Window(33, overlap=1)
@@ -105,6 +108,7 @@ def splits_are_disjoint(bench: Bench) -> None:
     opened = {split: _open(bench, split, window=wide) for split in SPLITS}
     if not (held := [split for split in SPLITS[1:] if len(opened[split])]):
         raise Skip("it holds out nothing.")
+    doubts = []
     for split in held:
         stretches = []
         for index in range(min(len(opened[split]), 100)):
@@ -115,11 +119,38 @@ def splits_are_disjoint(bench: Bench) -> None:
         for other in SPLITS[: SPLITS.index(split)]:
             indices = range(min(len(opened[other]), 2000))
             text = b"".join(_spelled(opened[other][index].tokens) for index in indices)
-            if (shared := sum(stretch in text for stretch in stretches)) > len(stretches) / 10:
-                raise Fault(
-                    f"{shared} of {len(stretches)} passages of the {split} split are in the "
-                    f"{other} split too."
+            shared = [stretch for stretch in stretches if stretch in text]
+            if len(shared) > len(stretches) / 10:
+                assert bench.plan.codec is not None
+                example = bench.plan.codec.decode(np.frombuffer(shared[0], np.uint32).tolist())
+                message = (
+                    f"{len(shared)} of {len(stretches)} passages of the {split} split are in the "
+                    f"{other} split too, such as {example!r:.80}."
                 )
+                if len(shared) > len(stretches) / 2:
+                    raise Fault(message)
+                doubts.append(f"{message} That may be text which different documents share.")
+    if doubts:
+        raise Doubt(doubts[0])
+
+
+def is_the_same_in_another_process(bench: Bench) -> None:
+    file, log = bench.folder / "elsewhere.txt", bench.folder / "elsewhere.log"
+    if any(spawn(_prepare_anew, 1, bench.straight().path, file, output=log, timeout=SECONDS)):
+        raise Fault(f"preparing it there failed:\n{log.read_text(errors='replace')}")
+    if file.read_text(encoding="utf-8") != _prepared(bench).fingerprint:
+        raise Fault(
+            "its fingerprint is not stable between processes, so a run can't be resumed. Look for "
+            "the order of a set, `hash()` or `id()`."
+        )
+
+
+def _prepare_anew(run: Path, file: Path) -> None:
+    folder, workspace = RunFolder(run), Workspace(cache=file.with_suffix(""))
+    workspace.cache.mkdir()
+    codec = folder.config().build("tokenizer").load(folder.tokenizer)
+    prepared = folder.config().build("data").prepare(codec, workspace)
+    file.write_text(prepared.fingerprint, encoding="utf-8")
 
 
 def matches_one_process_on_two(bench: Bench) -> None:
@@ -168,5 +199,6 @@ CHECKS = (
     order_follows_the_seed,
     splits_are_disjoint,
     runs.trains,
+    is_the_same_in_another_process,
     matches_one_process_on_two,
 )

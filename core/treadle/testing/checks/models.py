@@ -71,6 +71,16 @@ def initializes_every_tensor(bench: Bench) -> None:
             )
         if not torch.equal(*(_initial(network, name, like, 0, seed) for seed in (0, 1))):
             raise Fault(f"`initialize` draws '{name}' from a global generator, not the one given.")
+    if type(network).initialize is Network.initialize:
+        meant = bench.plan.model.build(bench.plan.vocab_size, bench.plan.train.seq_len)
+        for name, value in meant.named_parameters():
+            if not torch.equal(_initial(network, name, value, 0), torch.ones(value.shape)):
+                continue
+            if not value.is_meta and (value != 1).any():
+                raise Doubt(
+                    f"'{name}' starts at 1, as the values from `__init__` are lost on the meta "
+                    "device. Fill it in `initialize`."
+                )
 
 
 def keeps_its_ties(bench: Bench) -> None:
@@ -99,6 +109,12 @@ def declares_its_outputs(bench: Bench) -> None:
     wanted = tuple(batch.tokens.shape)
     if tuple(output.hidden.shape[:-1]) != wanted:
         raise Fault(f"`hidden` is {tuple(output.hidden.shape)} for tokens of shape {wanted}.")
+    width = network.before_head(output.hidden).shape[-1]
+    if width != (taken := network.head_layer.in_features):
+        raise Fault(
+            f"`hidden` is {width} wide, but the head takes {taken}. Return hidden states and not "
+            "logits: Treadle applies the head."
+        )
     for name, values in {**output.losses, **output.metrics}.items():
         if values.shape != (3,):
             raise Fault(
@@ -277,8 +293,9 @@ def _without_randomness(bench: Bench) -> tuple[str, ...]:
 
 @torch.no_grad()
 def _is_random(bench: Bench, plan: Plan) -> bool:
-    network, batch, hidden = _filled(plan).train(), batch_of(bench, range(2)), []
+    batch, hidden = batch_of(bench, range(2)), []
     for seed in (0, 1):
+        network = _filled(plan).train()  # Afresh, as a pass may change its buffers.
         with runs.global_seed(seed):
             hidden.append(network(batch).hidden)
     return _moved(*hidden)
