@@ -119,7 +119,7 @@ class BrokenModel(Model):
 
 class LostValues(Model):
     def build(self, vocab_size, seq_len):
-        network = type("Plain", (Net,), {"initialize": Network.initialize})("none", vocab_size)
+        network = Net("none", vocab_size)
         network.layer_scale = nn.Parameter(torch.full((16,), 0.01))
         return network
 

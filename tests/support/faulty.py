@@ -83,6 +83,9 @@ class Fault(Callback):
     def state_dict(self):
         return {"kept": getattr(self, "_kept", None)}
 
+    def load_state_dict(self, state):
+        pass
+
     def keep_an_object(self, ctx):
         self._kept = object()
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections import defaultdict
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -71,16 +72,20 @@ def initializes_every_tensor(bench: Bench) -> None:
             )
         if not torch.equal(*(_initial(network, name, like, 0, seed) for seed in (0, 1))):
             raise Fault(f"`initialize` draws '{name}' from a global generator, not the one given.")
-    if type(network).initialize is Network.initialize:
-        meant = bench.plan.model.build(bench.plan.vocab_size, bench.plan.train.seq_len)
-        for name, value in meant.named_parameters():
-            if not torch.equal(_initial(network, name, value, 0), torch.ones(value.shape)):
-                continue
-            if not value.is_meta and (value != 1).any():
-                raise Doubt(
-                    f"'{name}' starts at 1, as the values from `__init__` are lost on the meta "
-                    "device. Fill it in `initialize`."
-                )
+    _doubt_lost_values(bench.plan)
+
+
+def _doubt_lost_values(plan: Plan) -> None:
+    """The default `initialize` fills with ones what `__init__` may have meant otherwise."""
+    for name, meant in plan.model.build(plan.vocab_size, plan.train.seq_len).named_parameters():
+        with mock.patch.object(Network, "initialize") as default:
+            _initial(plan.network, name, meant, 0)
+        is_one = default.called and (_initial(plan.network, name, meant, 0) == 1).all()
+        if is_one and not meant.is_meta and (meant != 1).any():
+            raise Doubt(
+                f"'{name}' starts at 1, as the values from `__init__` are lost on the meta device. "
+                "Fill it in `initialize`."
+            )
 
 
 def keeps_its_ties(bench: Bench) -> None:
