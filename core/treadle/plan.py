@@ -81,6 +81,11 @@ class Plan:
         return self.strategy.layout(self)
 
     @cached_property
+    def known_codec(self) -> Codec | None:
+        """The codec, even before the data is prepared, unless it is yet to be fitted on that."""
+        return self.codec or (None if self.tokenizer.fits else self.tokenizer.build(()))
+
+    @cached_property
     def vocab_size(self) -> int:
         """An estimate until the data is prepared."""
         return self.codec.size if self.codec else self.tokenizer.estimate_size()

@@ -21,9 +21,8 @@ def fits(plan: Plan) -> Iterator[Finding]:
     if plan.steps is not None and plan.steps <= parent.step:
         message = f"the run goes on from its parent's step {parent.step}, so it must be longer."
         yield Finding("error", "train.steps", message, f"train.steps={2 * parent.step}")
-    if plan.codec is None and plan.tokenizer.fits:
+    if (codec := plan.known_codec) is None:
         return  # The vocabulary is unknown until the data is prepared.
-    codec = plan.codec or plan.tokenizer.build(())
     if parent.manifest["fingerprints"]["tokenizer"] != codec.fingerprint():
         yield Finding("error", "run.parent", "that run used another tokenizer.")
         return

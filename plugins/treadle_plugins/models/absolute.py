@@ -1,11 +1,13 @@
 """The settings that GPT and BERT share."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from treadle import Refused
+from treadle_plugins.models.huggingface.config_reader import ConfigReader
 from treadle_plugins.models.huggingface.ported import Ported
 from treadle_plugins.models.huggingface.pretrained import Rate, Size
 
@@ -41,6 +43,14 @@ class AbsolutePositions(Ported):
             "dropout": self.dropout or 0.0,
             "init_std": self.init_std,
         }
+
+    def _finish_reading(self, config: ConfigReader, shape: object, harmless: Iterable[str]) -> None:
+        """Refuse the config's unread keys, and settings that contradict the stored `shape`."""
+        for key in harmless:
+            config.take(key)
+        config.finish(self.ignore_config)
+        fixed = ("layers", "width", "heads", "ffn", "positions")
+        self._refuse_contradictions(**{name: getattr(shape, name) for name in fixed})
 
 
 def check_heads(width: int, heads: int) -> None:

@@ -80,11 +80,7 @@ class Bert(AbsolutePositions):
         config.choice("position_embedding_type", "absolute")
         config.choice("tie_word_embeddings", True)
         config.choice("is_decoder", False)
-        for key in _WITHOUT_EFFECT:
-            config.take(key)
-        config.finish(self.ignore_config)
-        fixed = ("layers", "width", "heads", "ffn", "positions")
-        self._refuse_contradictions(**{name: getattr(shape, name) for name in fixed})
+        self._finish_reading(config, shape, _WITHOUT_EFFECT)
         return shape
 
     def _config(self, network: Network) -> dict[str, Any]:

@@ -75,11 +75,7 @@ class GPT(AbsolutePositions):
         config.choice("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
         config.choice("scale_attn_weights", True)
         config.choice("scale_attn_by_inverse_layer_idx", False)
-        for key in _WITHOUT_EFFECT:
-            config.take(key)
-        config.finish(self.ignore_config)
-        fixed = ("layers", "width", "heads", "ffn", "positions")
-        self._refuse_contradictions(**{name: getattr(shape, name) for name in fixed})
+        self._finish_reading(config, shape, _WITHOUT_EFFECT)
         return shape
 
     def _config(self, network: Network) -> dict[str, Any]:

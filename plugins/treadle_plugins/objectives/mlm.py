@@ -40,8 +40,8 @@ class MLM(Objective):
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         self.window(plan.train.seq_len)
-        if plan.codec is not None or not plan.tokenizer.fits:
-            _markers(plan.codec or plan.tokenizer.build(()))
+        if plan.known_codec is not None:
+            _markers(plan.known_codec)
         yield from ()
 
     def window(self, seq_len: int) -> Window:

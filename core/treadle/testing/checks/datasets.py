@@ -12,9 +12,8 @@ import numpy as np
 from treadle.contracts.dataset import Prepared, Samples, Split, Window, Workspace
 from treadle.data import SPLITS
 from treadle.runs.folder import RunFolder
-from treadle.testing.bench import SECONDS, Bench
+from treadle.testing.bench import Bench
 from treadle.testing.checks import runs
-from treadle.testing.ranks import spawn
 from treadle.testing.report import Doubt, Fault, Skip
 
 _WINDOW = Window(33, overlap=1)
@@ -135,10 +134,7 @@ def splits_are_disjoint(bench: Bench) -> None:
 
 
 def is_the_same_in_another_process(bench: Bench) -> None:
-    file, log = bench.folder / "elsewhere.txt", bench.folder / "elsewhere.log"
-    if any(spawn(_prepare_anew, 1, bench.straight().path, file, output=log, timeout=SECONDS)):
-        raise Fault(f"preparing it there failed:\n{log.read_text(errors='replace')}")
-    if file.read_text(encoding="utf-8") != _prepared(bench).fingerprint:
+    if runs.in_another_process(bench, _prepare_anew, "preparing") != _prepared(bench).fingerprint:
         raise Fault(
             "its fingerprint is not stable between processes, so a run can't be resumed. Look for "
             "the order of a set, `hash()` or `id()`."

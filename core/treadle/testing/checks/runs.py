@@ -2,14 +2,16 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from treadle.runs.folder import RunFolder
-from treadle.testing.bench import MIDDLE, Bench
+from treadle.testing.bench import MIDDLE, SECONDS, Bench
 from treadle.testing.comparison import BF16_ROUNDING, ROUNDING, differences, summary
+from treadle.testing.ranks import spawn
 from treadle.testing.report import Fault, Skip
 
 FSDP2 = ("strategy=fsdp2", "launcher.devices=2", "train.micro_batch=2")
@@ -55,6 +57,14 @@ def require_layout(
     if "resumes exactly" in bench.failed:
         raise Skip("it doesn't resume on one layout yet.")
     require_match(bench, straight, bench.resume(name, straight, *both, *layout), cause)
+
+
+def in_another_process(bench: Bench, work: Callable[[Path, Path], None], doing: str) -> str:
+    """Call `work` there with the straight run's folder and a file, and return what it writes."""
+    file, log = bench.folder / "elsewhere.txt", bench.folder / "elsewhere.log"
+    if any(spawn(work, 1, bench.straight().path, file, output=log, timeout=SECONDS)):
+        raise Fault(f"{doing} it there failed:\n{log.read_text(errors='replace')}")
+    return file.read_text(encoding="utf-8")
 
 
 @contextlib.contextmanager

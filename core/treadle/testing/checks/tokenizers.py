@@ -7,9 +7,8 @@ import numpy as np
 
 from treadle.contracts.tokenizer import Codec
 from treadle.runs.folder import RunFolder
-from treadle.testing.bench import SECONDS, Bench
+from treadle.testing.bench import Bench
 from treadle.testing.checks import runs
-from treadle.testing.ranks import spawn
 from treadle.testing.report import Doubt, Fault, Skip
 from treadle.testing.trial import sample_documents
 
@@ -93,10 +92,7 @@ def fingerprint_follows_the_ids(bench: Bench) -> None:
 
 
 def is_the_same_in_another_process(bench: Bench) -> None:
-    file, log = bench.folder / "elsewhere.json", bench.folder / "elsewhere.log"
-    if any(spawn(_describe, 1, bench.straight().path, file, output=log, timeout=SECONDS)):
-        raise Fault(f"building it there failed:\n{log.read_text(errors='replace')}")
-    there = json.loads(file.read_bytes())
+    there = json.loads(runs.in_another_process(bench, _describe, "building"))
     for name, value in _description(_built(bench)).items():
         if there[name] != value:
             raise Fault(

@@ -66,7 +66,7 @@ class Pretrainable(Model):
         if self._source.lacks_weights():
             yield Finding("note", KEY, "there are no weights: this can be checked, not trained.")
             return
-        codec = plan.codec or (None if plan.tokenizer.fits else plan.tokenizer.build(()))
+        codec = plan.known_codec
         if codec is None or (rows := self._rows(codec)).is_identity:
             return
         message = f"it differs from the pretrained model's: {rows}."
