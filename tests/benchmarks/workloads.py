@@ -44,7 +44,7 @@ KINDS = {
     "matmul": r"nvjet|gemm|cutlass|cublas|_matmul_kernel",
     "loss": r"_loss_kernel",
     "optimizer": r"multi_tensor|FusedAdam|_adamw",
-    "elementwise": r"^triton_|_rotary_kernel|_swiglu_kernel",
+    "elementwise": r"^triton_|_rotary_kernel|_swiglu_kernel|_norm_kernel|_fp8_",
 }
 
 

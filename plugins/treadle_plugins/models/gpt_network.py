@@ -20,6 +20,7 @@ from treadle.nn import (
 )
 from treadle_plugins.models.gpt_ops import feed_forward
 from treadle_plugins.models.initialization import initialize_transformer
+from treadle_plugins.models.norm_ops import branch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +55,12 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: Tensor, mask: AttentionMask) -> Tensor:
-        heads = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, 3 * self.head_width))
+        x, normed = branch(x, self.attention_norm)
+        heads = self.qkv(normed).unflatten(-1, (-1, 3 * self.head_width))
         q, k, v = heads.chunk(3, dim=-1)
         x = x + self.dropout(self.out(self.attention(q, k, v, mask).flatten(2)))
-        return x + self.dropout(feed_forward(self.ffn_norm(x), self.up, self.down))  # type: ignore[no-any-return]
+        x, normed = branch(x, self.ffn_norm)
+        return x + self.dropout(feed_forward(normed, self.up, self.down))  # type: ignore[no-any-return]
 
 
 class GPTNetwork(Network):

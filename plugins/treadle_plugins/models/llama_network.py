@@ -22,6 +22,7 @@ from treadle.nn import (
 )
 from treadle_plugins.models.initialization import initialize_transformer
 from treadle_plugins.models.llama_ops import rotate, split_and_rotate, split_heads, swiglu
+from treadle_plugins.models.norm_ops import branch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +91,16 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask) -> Tensor:
         # Sizes are read off the tensors, which are smaller under tensor parallelism.
-        groups = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, *self.group_shape))
+        x, normed = branch(x, self.attention_norm)
+        groups = self.qkv(normed).unflatten(-1, (-1, *self.group_shape))
         if self.q_norm is None or self.k_norm is None:
             q, k, v = split_and_rotate(groups, cos, sin)
         else:
             q, k, v = split_heads(groups)
             q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         x = x + self.out(self.attention(q, k, v, mask).flatten(2))
-        groups = self.gate_up(self.ffn_norm(x)).unflatten(-1, (-1, 2 * self.ffn_group))
+        x, normed = branch(x, self.ffn_norm)
+        groups = self.gate_up(normed).unflatten(-1, (-1, 2 * self.ffn_group))
         return x + self.down(swiglu(groups).flatten(2))  # type: ignore[no-any-return]
 
 

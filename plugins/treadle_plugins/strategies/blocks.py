@@ -1,4 +1,4 @@
-"""What is done to each block on any layout: FP8, recomputation and compilation."""
+"""What is done to each block on any layout: recomputation and compilation."""
 
 import logging
 from collections.abc import Callable
@@ -13,8 +13,6 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from treadle import import_extra
-
 _aten = torch.ops.aten
 _DEAR_TO_RECOMPUTE = [
     _aten.mm.default,
@@ -26,17 +24,6 @@ _DEAR_TO_RECOMPUTE = [
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
 ]
-
-
-def use_fp8(block: nn.Module, tp: int, emulate: bool = False) -> None:
-    """Tensorwise-scaled FP8 matmuls for the layers whose pieces FP8 kernels can take."""
-    float8 = import_extra("torchao.float8", "fp8", "train.precision: fp8")
-
-    def fits(layer: nn.Module, _name: str) -> bool:
-        return type(layer) is nn.Linear and all(n % (16 * tp) == 0 for n in layer.weight.shape)
-
-    config = float8.Float8LinearConfig(emulate=emulate)
-    float8.convert_to_float8_training(block, module_filter_fn=fits, config=config)
 
 
 def wrap(block: nn.Module, recompute: str, compiled: bool) -> None:

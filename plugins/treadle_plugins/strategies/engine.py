@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle import Engine, Plan
 from treadle.nn import Attention, Batch, Head, Root, Shard
-from treadle_plugins.strategies import blocks, context_parallel, tensor_parallel
+from treadle_plugins.strategies import blocks, context_parallel, fp8, tensor_parallel
 from treadle_plugins.strategies.collectives import Route, gather_sequence
 from treadle_plugins.strategies.mesh import Mesh
 from treadle_plugins.strategies.slots import Slot, slots_of
@@ -43,7 +43,7 @@ class MeshEngine(Engine):
 
         if plan.precision == "fp8":
             for block in self.blocks:
-                blocks.use_fp8(block, mesh.tp.size, emulate=self.device.type == "cpu")
+                fp8.convert(block, mesh.tp.size, self.device, root.kernels)
         self.slots = slots_of(network)
         if mesh.tp.size > 1:
             tensor_parallel.apply(root, self.slots, mesh.tp)
