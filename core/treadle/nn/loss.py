@@ -35,7 +35,7 @@ class Head:
     transform: Callable[[Tensor], Tensor] = lambda hidden: hidden
     split: VocabularySplit | None = None
     kernels: bool = False
-    """Whether to use the Triton kernel."""
+    """Whether to use Triton kernels."""
     sink: tuple[Tensor, float] | None = None
     """The weight's gradient so far, to add to directly, and the gradient that the loss will get."""
 
@@ -110,10 +110,8 @@ class _FusedLoss(torch.autograd.Function):
         room = hidden.new_empty(min(rows, len(hidden)), len(weight))
         for first in range(0, len(hidden), rows):
             part = slice(first, first + rows)
-            logits = torch.mm(hidden[part], weight.T, out=room[: len(hidden[part])])
-            if bias is not None:
-                logits += bias
-            losses[part], totals = _to_gradient(logits, targets[part], head)
+            logits = room[: len(hidden[part])]
+            losses[part], totals = _fill_gradient(logits, hidden[part], targets[part], head)
             if training:
                 scales = (factors[part] / totals)[:, None]
                 torch.mm(logits, weight, out=hidden_grad[part]).mul_(scales)
@@ -135,21 +133,18 @@ class _FusedLoss(torch.autograd.Function):
         return (*gradients, None, None, None, None)
 
 
-def _to_gradient(logits: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-    """Overwrite each row with its loss's gradient times some number. Return losses and numbers.
+def _fill_gradient(
+    logits: Tensor, hidden: Tensor, targets: Tensor, head: Head
+) -> tuple[Tensor, Tensor]:
+    """Fill each row with its loss's gradient times some number. Return losses and numbers.
 
     Dividing by that number after the matmuls, where tensors are small, saves a pass over this one.
     """
     start, valid = head.rows
     here = ((targets >= start) & (targets < start + valid))[:, None]
     column = (targets[:, None] - start) * here
-    chosen = torch.where(here, logits.gather(1, column).float(), 0.0)[:, 0]
-    if head.kernels:
-        from treadle.nn import loss_kernel
-
-        reference, total = loss_kernel.exponentiate(logits, valid)
-    else:
-        reference, total = exponentiate(logits, valid)
+    chosen, reference, total = _fill_powers(logits, hidden, column, head)
+    chosen = torch.where(here[:, 0], chosen, 0.0)
     above = chosen - reference
     if head.split is None:
         losses = total.log() - above
@@ -165,6 +160,27 @@ def _to_gradient(logits: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, T
     at_target = (above.exp() - total)[:, None].to(logits.dtype)
     logits.scatter_(1, column, torch.where(here, at_target, logits.gather(1, column)))
     return losses, total
+
+
+def _fill_powers(
+    logits: Tensor, hidden: Tensor, column: Tensor, head: Head
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's logit at `column`, and what `exponentiate` returns."""
+    valid, plain = head.rows[1], head.bias is None and head.split is None
+    aligned = logits.dtype == torch.bfloat16 and all(size % 8 == 0 for size in head.weight.shape)
+    if head.kernels and plain and aligned and torch.cuda.get_device_capability()[0] == 9:
+        from treadle.nn import head_kernel
+
+        return head_kernel.fill(logits, hidden, head.weight, column, valid)
+    torch.mm(hidden, head.weight.T, out=logits)
+    if head.bias is not None:
+        logits += head.bias
+    chosen = logits.gather(1, column).float()[:, 0]
+    if head.kernels:
+        from treadle.nn import loss_kernel
+
+        return chosen, *loss_kernel.exponentiate(logits, valid)
+    return chosen, *exponentiate(logits, valid)
 
 
 def exponentiate(logits: Tensor, valid: int) -> tuple[Tensor, Tensor]:

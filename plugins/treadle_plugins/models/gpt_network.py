@@ -18,7 +18,7 @@ from treadle.nn import (
     attention_mask,
     padded,
 )
-from treadle_plugins.models.gpt_ops import feed_forward
+from treadle_plugins.models.feed_forward_ops import feed_forward
 from treadle_plugins.models.initialization import initialize_transformer
 from treadle_plugins.models.norm_ops import branch
 

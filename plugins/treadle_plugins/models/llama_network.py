@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from treadle.nn import (
     Attention,
@@ -20,9 +19,10 @@ from treadle.nn import (
     attention_mask,
     padded,
 )
+from treadle_plugins.models.feed_forward_ops import feed_forward
 from treadle_plugins.models.initialization import initialize_transformer
-from treadle_plugins.models.llama_ops import rotate, split_and_rotate, split_heads, swiglu
-from treadle_plugins.models.norm_ops import branch
+from treadle_plugins.models.llama_ops import rotate, split_and_rotate, split_heads
+from treadle_plugins.models.norm_ops import RMSNorm, branch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,15 +65,6 @@ class LlamaShape:
         return Fused((self.ffn // groups,) * 2, groups)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.empty(width)), eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
-
-
 class Block(nn.Module):
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
@@ -100,8 +91,7 @@ class Block(nn.Module):
             q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         x = x + self.out(self.attention(q, k, v, mask).flatten(2))
         x, normed = branch(x, self.ffn_norm)
-        groups = self.gate_up(normed).unflatten(-1, (-1, 2 * self.ffn_group))
-        return x + self.down(swiglu(groups).flatten(2))  # type: ignore[no-any-return]
+        return x + feed_forward(normed, self.gate_up, self.down, self.ffn_group)
 
 
 class LlamaNetwork(Network):

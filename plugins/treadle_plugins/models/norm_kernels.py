@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-PROGRAMS, TILE, STAGES = 1024, 2048, 1  # A tile's elements, in whole rows.
+PROGRAMS = 1056
+TILE = 2048  # Elements, in whole rows.
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -13,7 +14,7 @@ def _norm_kernel(  # type: ignore[no-untyped-def]
     inputs, weight, upstream, bypass, gradients, sums, rows, eps, WIDTH: tl.constexpr,
     CENTRED: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes every so-manieth tile, and keeps its own sums for the weight and bias."""
+    """A program takes every tile that is a whole grid apart, and sums their weight gradients."""
     program, lane = tl.program_id(0), tl.arange(0, LANES)
     gain = tl.load(weight + lane, mask=lane < WIDTH, other=0).to(tl.float32)[None, :]
     weight_sum, bias_sum = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
@@ -50,7 +51,7 @@ def backward(
     sums = x.new_empty(programs, 1 + centred, width, dtype=torch.float32)
     _norm_kernel[(programs,)](
         *(tensor.contiguous() for tensor in (x, weight, upstream, bypass)), gradient, sums,
-        rows, eps, width, int(centred), together, lanes, STAGES,
+        rows, eps, width, int(centred), together, lanes, 3 if lanes <= 4096 else 1,
         num_warps=min(16, together * lanes // 512),
     )  # fmt: skip
     return gradient, sums.sum(0).to(weight.dtype)

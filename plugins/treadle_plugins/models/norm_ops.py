@@ -11,9 +11,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.empty(width)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
 def branch(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
-    """`x`, to go on with, and `norm(x)`. The norm is a LayerNorm, or else an RMS norm."""
-    if x.is_cuda and torch.compiler.is_compiling():
+    """`x`, to go on with, and `norm(x)`."""
+    known = type(norm) is RMSNorm or (type(norm) is nn.LayerNorm and norm.bias is not None)
+    hooked = norm._forward_hooks or norm._forward_pre_hooks
+    if x.is_cuda and torch.compiler.is_compiling() and known and not hooked:
         return fused_branch(x, norm)
     return x, norm(x)
 

@@ -54,6 +54,27 @@ def test_value_and_gradients(device, dtype, vocab, rows, tolerance, direct):
     assert not got[1][vocab:].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [0.1, 1, 5])  # The last has losses far past bf16's range.
+@pytest.mark.parametrize(("vocab", "rows", "width"), [(261, 384, 32), (5000, 5120, 200)])
+def test_without_a_bias_the_matmul_exponentiates(vocab, rows, width, size):
+    (hidden, weight, bias), targets, weights = case(
+        "cuda", torch.bfloat16, vocab, rows, 4300, width
+    )
+    hidden = (hidden * size).detach().requires_grad_()
+    expected, gradients = reference([hidden, weight, 0 * bias], targets, weights, vocab, 1e-6)
+    value = Head(weight=weight, vocab_size=vocab, kernels=True).cross_entropy(
+        hidden, targets, weights
+    )
+    (value * 1e-6).backward()
+    # Elsewhere, logits are rounded to bf16.
+    tolerance = 0.01 if torch.cuda.get_device_capability()[0] == 9 else 0.2
+    assert value.item() == pytest.approx(expected.item(), rel=tolerance / 100)
+    for mine, theirs in zip((hidden.grad, weight.grad), gradients[:2], strict=True):
+        assert (mine - theirs).norm() <= tolerance * theirs.norm()
+    assert not weight.grad[vocab:].any()
+
+
 def test_logits_leave_out_the_padding():
     (hidden, weight, _), _, _ = case("cpu", torch.float32, 100, 128)
     logits = Head(weight=weight, vocab_size=100).logits(hidden)

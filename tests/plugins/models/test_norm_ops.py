@@ -5,11 +5,10 @@ import torch
 from torch import nn
 
 from treadle_plugins.models import norm_ops
-from treadle_plugins.models.llama_network import RMSNorm
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [nn.LayerNorm, RMSNorm])
+@pytest.mark.parametrize("kind", [nn.LayerNorm, norm_ops.RMSNorm])
 @pytest.mark.parametrize("shape", [(3, 1501, 768), (2, 3, 40), (1, 7, 5120)])
 def test_branch(kind, shape, device="cuda"):
     torch.manual_seed(0)

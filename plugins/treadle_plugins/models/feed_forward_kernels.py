@@ -1,0 +1,157 @@
+"""The Triton kernels behind feed_forward_ops.py: matmuls that end each tile with an activation.
+
+They need Hopper's copy engine and shared memory. A program takes every tile that is a whole grid
+apart, and loads the next one's inputs while it finishes the last, in pieces that fit its registers.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+ROWS, DEPTH = tl.constexpr(128), tl.constexpr(64)
+BANDS = tl.constexpr(16)  # Of rows, taken together so that their inputs stay in the L2 cache.
+
+
+@triton.jit
+def _product(tile, x, weight, rows, N, K, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A tile's first row and column, and the left and right halves of its product."""
+    first = tile // (BANDS * (N // COLUMNS)) * BANDS
+    bands, place = min(BANDS, tl.cdiv(rows, ROWS) - first), tile % (BANDS * (N // COLUMNS))
+    row, column = (first + place % bands) * ROWS, place // bands * COLUMNS
+    z = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, K, DEPTH):
+        if LAYOUT == "backward":
+            part = weight.load([k, column])
+        elif LAYOUT == "forward":
+            part = weight.load([column, k]).T
+        else:  # Gates on the left, and what they gate on the right. LAYOUT is the gates in a group.
+            pair = weight.load([column // 2 // LAYOUT * 2, column // 2 % LAYOUT, k])
+            part = pair.reshape(COLUMNS, DEPTH).T
+        z = tl.dot(x.load([row, k]), part, z)
+    left, right = _halves(z)
+    return row, column, left, right
+
+
+@triton.jit
+def _halves(z):  # type: ignore[no-untyped-def]
+    return z.reshape(ROWS, 2, z.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def _sigmoid(x):  # type: ignore[no-untyped-def]
+    """With one special-function instruction, and not two. Its error is below bf16's."""
+    tanh: tl.constexpr = "tanh.approx.f32 $0, $1;"
+    return 0.5 * tl.inline_asm_elementwise(tanh, "=f,f", [0.5 * x], tl.float32, True, 1) + 0.5
+
+
+@triton.jit
+def _gelu(z, bias, values, slopes, row, column):  # type: ignore[no-untyped-def]
+    z += tl.load(bias + column + tl.arange(0, z.shape[1])).to(tl.float32)[None, :]
+    # (1 + tanh(u)) / 2 is sigmoid(2u), with 2u = z (a + b z²).
+    a, b, square = 1.5957691216057308, 0.07135481627260025, z * z
+    gate = _sigmoid(z * (a + b * square))
+    value = z * gate
+    values.store([row, column], value.to(values.dtype))
+    slope = gate + (value - value * gate) * (a + 3 * b * square)
+    slopes.store([row, column], slope.to(slopes.dtype))
+
+
+@triton.jit
+def _gelu_matmul_kernel(x, weight, values, slopes, bias, rows, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
+    tiles = tl.cdiv(rows, ROWS) * (N // 256)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row, column, left, right = _product(tile, x, weight, rows, N, K, 256, "forward")
+        quarters = _halves(left) + _halves(right)
+        for index in tl.static_range(4):
+            _gelu(quarters[index], bias, values, slopes, row, column + 64 * index)
+
+
+@triton.jit
+def _slope_matmul_kernel(x, weight, slopes, inner, sums, rows, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A program for each tile, which is narrow: two of them share a multiprocessor."""
+    row, column, left, right = _product(tl.program_id(0), x, weight, rows, N, K, 128, "backward")
+    for index in tl.static_range(2):
+        start = column + 64 * index
+        gradient = (left, right)[index] * slopes.load([row, start]).to(tl.float32)
+        inner.store([row, start], gradient.to(inner.dtype))
+        tl.store(sums + row // ROWS * N + start + tl.arange(0, 64), tl.sum(gradient, 0))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _swiglu_matmul_kernel(  # type: ignore[no-untyped-def]
+    x, weight, values, groups, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr
+):
+    tiles = tl.cdiv(rows, ROWS) * (N // 256)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row, column, gate, up = _product(tile, x, weight, rows, N, K, 256, GATES)
+        start = column - column // 2 % GATES
+        groups.store([row, start], gate.to(groups.dtype))
+        groups.store([row, start + GATES], up.to(groups.dtype))
+        values.store([row, column // 2], (gate * _sigmoid(gate) * up).to(values.dtype))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _unswiglu_matmul_kernel(  # type: ignore[no-untyped-def]
+    x, weight, groups, inner, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr
+):
+    tiles = tl.cdiv(rows, ROWS) * (N // 256)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row, column, left, right = _product(tile, x, weight, rows, N, K, 256, "backward")
+        for index in tl.static_range(2):
+            start = 2 * (column + 128 * index) - (column + 128 * index) % GATES
+            gate = groups.load([row, start]).to(tl.float32)
+            up = groups.load([row, start + GATES]).to(tl.float32)
+            sigmoid = _sigmoid(gate)
+            gradient = (left, right)[index] * sigmoid
+            inner.store([row, start + GATES], (gradient * gate).to(inner.dtype))
+            inner.store([row, start], (gradient * up * (1 + gate * (1 - sigmoid))).to(inner.dtype))
+
+
+def _tiles(tensor: Tensor, *shape: Any) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor.contiguous(), [int(size) for size in shape])
+
+
+def _grid(x: Tensor) -> tuple[int]:
+    return (torch.cuda.get_device_properties(x.device).multi_processor_count,)
+
+
+def gelu_matmul(x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, slopes: Tensor) -> None:
+    _gelu_matmul_kernel[_grid(x)](
+        _tiles(x, ROWS, DEPTH), _tiles(weight, 256, DEPTH),
+        _tiles(values, ROWS, 64), _tiles(slopes, ROWS, 64), bias, len(x), *weight.shape,
+        num_warps=8, num_stages=4,
+    )  # fmt: skip
+
+
+def slope_matmul(upstream: Tensor, weight: Tensor, slopes: Tensor, inner: Tensor) -> Tensor:
+    """Fill `inner`, and return the sum of its rows."""
+    bands, columns = triton.cdiv(len(slopes), int(ROWS)), slopes.shape[1]
+    sums = slopes.new_empty(bands, columns, dtype=torch.float32)
+    _slope_matmul_kernel[(bands * (columns // 128),)](
+        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, 128),
+        _tiles(slopes, ROWS, 64), _tiles(inner, ROWS, 64), sums, len(slopes), columns, len(weight),
+        num_warps=4, num_stages=3,
+    )  # fmt: skip
+    return sums.sum(0).to(slopes.dtype)
+
+
+def swiglu_matmul(x: Tensor, weight: Tensor, gates: int, values: Tensor, groups: Tensor) -> None:
+    _swiglu_matmul_kernel[_grid(x)](
+        _tiles(x, ROWS, DEPTH), _tiles(weight.unflatten(0, (-1, gates)), 2, 128, DEPTH),
+        _tiles(values, ROWS, 128), _tiles(groups, ROWS, 128), gates, len(x), *weight.shape,
+        num_warps=8, num_stages=4,
+    )  # fmt: skip
+
+
+def unswiglu_matmul(
+    upstream: Tensor, weight: Tensor, gates: int, groups: Tensor, inner: Tensor
+) -> None:
+    _unswiglu_matmul_kernel[_grid(upstream)](
+        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, 256),
+        _tiles(groups, ROWS, 128), _tiles(inner, ROWS, 128), gates, len(groups), *weight.T.shape,
+        num_warps=8, num_stages=3,
+    )  # fmt: skip

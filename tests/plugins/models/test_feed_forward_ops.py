@@ -1,0 +1,36 @@
+"""The fused feed-forward layers against their plain twins in fp32."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from treadle_plugins.models import feed_forward_ops
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("accumulating", [False, True])
+@pytest.mark.parametrize("gates", [0, 128, 384])
+@pytest.mark.parametrize("tokens", [50, 4500])  # Less than a tile, and several for each program.
+def test_fused_feed_forward(tokens, gates, accumulating, device="cuda", dtype=torch.bfloat16):
+    if device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    torch.manual_seed(0)
+    up, down = nn.Linear(192, 1536 if gates else 768, not gates), nn.Linear(768, 192, not gates)
+    fused = nn.ModuleList([up, down]).to(device, dtype)
+    plain = copy.deepcopy(fused).float()
+    x, upstream = (3 * torch.randn(2, 2, tokens, 192)).to(device, dtype)
+    for layer in fused if accumulating else ():
+        layer.total = torch.ones_like(layer.weight, dtype=torch.float32)
+
+    def results(function, layers):
+        leaf = x.to(layers[0].weight.dtype).detach().requires_grad_()
+        (y := function(leaf, *layers, gates)).backward(upstream.to(leaf.dtype))
+        weights = [one.total - 1 if hasattr(one, "total") else one.weight.grad for one in layers]
+        return y, leaf.grad, *weights, *(one.bias.grad for one in layers if not gates)
+
+    twins = (feed_forward_ops.fused_feed_forward, fused), (feed_forward_ops.feed_forward, plain)
+    for got, expected in zip(*(results(*twin) for twin in twins), strict=True):
+        assert (got - expected).norm() <= 0.01 * expected.norm()
+    assert (up.weight.grad is None) == accumulating
