@@ -12,12 +12,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-ROWS, DEPTH = tl.constexpr(128), tl.constexpr(64)
+ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
 BANDS = tl.constexpr(16)  # Of rows, taken together so that their inputs stay in the L2 cache.
 
 
 @triton.jit
-def _product(tile, x, weight, rows, N, K, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):  # type: ignore[no-untyped-def]
+def _product(tile, x, weight, rows, N, K, LAYOUT: tl.constexpr):  # type: ignore[no-untyped-def]
     """A tile's first row and column, and the left and right halves of its product."""
     first = tile // (BANDS * (N // COLUMNS)) * BANDS
     bands, place = min(BANDS, tl.cdiv(rows, ROWS) - first), tile % (BANDS * (N // COLUMNS))
@@ -62,9 +62,9 @@ def _gelu(z, bias, values, slopes, row, column):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _gelu_matmul_kernel(x, weight, values, slopes, bias, rows, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
-    tiles = tl.cdiv(rows, ROWS) * (N // 256)
+    tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column, left, right = _product(tile, x, weight, rows, N, K, 256, "forward")
+        row, column, left, right = _product(tile, x, weight, rows, N, K, "forward")
         quarters = _halves(left) + _halves(right)
         for index in tl.static_range(4):
             _gelu(quarters[index], bias, values, slopes, row, column + 64 * index)
@@ -72,22 +72,23 @@ def _gelu_matmul_kernel(x, weight, values, slopes, bias, rows, N: tl.constexpr, 
 
 @triton.jit
 def _slope_matmul_kernel(x, weight, slopes, inner, sums, rows, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
-    """A program for each tile, which is narrow: two of them share a multiprocessor."""
-    row, column, left, right = _product(tl.program_id(0), x, weight, rows, N, K, 128, "backward")
-    for index in tl.static_range(2):
-        start = column + 64 * index
-        gradient = (left, right)[index] * slopes.load([row, start]).to(tl.float32)
-        inner.store([row, start], gradient.to(inner.dtype))
-        tl.store(sums + row // ROWS * N + start + tl.arange(0, 64), tl.sum(gradient, 0))
+    tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row, column, left, right = _product(tile, x, weight, rows, N, K, "backward")
+        for index in tl.static_range(2):
+            start = column + 128 * index
+            gradient = (left, right)[index] * slopes.load([row, start]).to(tl.float32)
+            inner.store([row, start], gradient.to(inner.dtype))
+            tl.store(sums + row // ROWS * N + start + tl.arange(0, 128), tl.sum(gradient, 0))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _swiglu_matmul_kernel(  # type: ignore[no-untyped-def]
     x, weight, values, groups, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr
 ):
-    tiles = tl.cdiv(rows, ROWS) * (N // 256)
+    tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column, gate, up = _product(tile, x, weight, rows, N, K, 256, GATES)
+        row, column, gate, up = _product(tile, x, weight, rows, N, K, GATES)
         start = column - column // 2 % GATES
         groups.store([row, start], gate.to(groups.dtype))
         groups.store([row, start + GATES], up.to(groups.dtype))
@@ -98,9 +99,9 @@ def _swiglu_matmul_kernel(  # type: ignore[no-untyped-def]
 def _unswiglu_matmul_kernel(  # type: ignore[no-untyped-def]
     x, weight, groups, inner, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr
 ):
-    tiles = tl.cdiv(rows, ROWS) * (N // 256)
+    tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column, left, right = _product(tile, x, weight, rows, N, K, 256, "backward")
+        row, column, left, right = _product(tile, x, weight, rows, N, K, "backward")
         for index in tl.static_range(2):
             start = 2 * (column + 128 * index) - (column + 128 * index) % GATES
             gate = groups.load([row, start]).to(tl.float32)
@@ -121,7 +122,7 @@ def _grid(x: Tensor) -> tuple[int]:
 
 def gelu_matmul(x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, slopes: Tensor) -> None:
     _gelu_matmul_kernel[_grid(x)](
-        _tiles(x, ROWS, DEPTH), _tiles(weight, 256, DEPTH),
+        _tiles(x, ROWS, DEPTH), _tiles(weight, COLUMNS, DEPTH),
         _tiles(values, ROWS, 64), _tiles(slopes, ROWS, 64), bias, len(x), *weight.shape,
         num_warps=8, num_stages=4,
     )  # fmt: skip
@@ -131,10 +132,10 @@ def slope_matmul(upstream: Tensor, weight: Tensor, slopes: Tensor, inner: Tensor
     """Fill `inner`, and return the sum of its rows."""
     bands, columns = triton.cdiv(len(slopes), int(ROWS)), slopes.shape[1]
     sums = slopes.new_empty(bands, columns, dtype=torch.float32)
-    _slope_matmul_kernel[(bands * (columns // 128),)](
-        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, 128),
-        _tiles(slopes, ROWS, 64), _tiles(inner, ROWS, 64), sums, len(slopes), columns, len(weight),
-        num_warps=4, num_stages=3,
+    _slope_matmul_kernel[_grid(upstream)](
+        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, COLUMNS),
+        _tiles(slopes, ROWS, 128), _tiles(inner, ROWS, 128), sums, len(slopes), *weight.T.shape,
+        num_warps=8, num_stages=3,
     )  # fmt: skip
     return sums.sum(0).to(slopes.dtype)
 
@@ -151,7 +152,7 @@ def unswiglu_matmul(
     upstream: Tensor, weight: Tensor, gates: int, groups: Tensor, inner: Tensor
 ) -> None:
     _unswiglu_matmul_kernel[_grid(upstream)](
-        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, 256),
+        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, COLUMNS),
         _tiles(groups, ROWS, 128), _tiles(inner, ROWS, 128), gates, len(groups), *weight.T.shape,
         num_warps=8, num_stages=3,
     )  # fmt: skip
