@@ -98,6 +98,8 @@ class Watchdog:
 
     def _is_busy(self) -> bool:
         tops = sys._current_frames()
+        # With this frame in it, it would be a cycle, which keeps the others' tensors until a GC.
+        del tops[threading.get_ident()]
         if self._excuses and not _is_waiting(tops[self._watched]):
             return True
         return any(

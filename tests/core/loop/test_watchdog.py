@@ -1,14 +1,18 @@
 """Hangs end with every rank's stack, and slow work isn't taken for one."""
 
+import gc
 import os
 import signal
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from faulty import fault
 from resuming import TWO, Subject, uninterrupted
+from treadle.loop.watchdog import Watchdog
 
 TIMEOUT = 4
 WATCHED = f"train.timeout={TIMEOUT}"
@@ -72,3 +76,18 @@ def test_a_suspended_run_goes_on(run):
         os.killpg(command.pid, signal.SIGCONT)
         assert command.wait() == 0, command.output
     assert not list(run.logs.glob("*.error"))
+
+
+def test_looking_at_a_stack_does_not_keep_its_memory():
+    def work():
+        held = set()
+        with ThreadPoolExecutor(1) as other:
+            other.submit(watchdog._is_busy).result()
+        return weakref.ref(held)
+
+    watchdog = Watchdog(60, print)
+    gc.disable()
+    try:
+        assert work()() is None
+    finally:
+        gc.enable()
