@@ -45,8 +45,7 @@ class Attention(nn.Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         grouped = q.shape[1] != k.shape[1]
         if isinstance(mask, BlockMask):
-            mixed: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
-            return mixed.transpose(1, 2)  # type: ignore[no-any-return]
+            return _sparse_attention(q, k, v, mask, grouped).transpose(1, 2)
         if self.cache is not None:
             k, v = self.cache.extend(k, v)
             new, total = q.shape[2], k.shape[2]
@@ -60,6 +59,16 @@ class Attention(nn.Module):
             is_causal=self.causal and mask is None,
             enable_gqa=grouped,
         ).transpose(1, 2)
+
+
+def _sparse_attention(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, grouped: bool) -> Tensor:
+    scale, width = q.shape[-1] ** -0.5, v.shape[-1]
+    # Its kernels take no head narrower than 16.
+    q, k, v = (
+        t if t.shape[-1] >= 16 else functional.pad(t, (0, 16 - t.shape[-1])) for t in (q, k, v)
+    )
+    mixed: Any = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=grouped)
+    return mixed[..., :width]  # type: ignore[no-any-return]
 
 
 def attention_mask(batch: Batch, attention: Attention) -> AttentionMask:
