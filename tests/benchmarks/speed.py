@@ -46,6 +46,7 @@ RUNS = {
     ),
     "gpt3-126m selective": ("gpt3-126m", 32, ["train.recompute=selective"]),
     "gpt3-126m full": ("gpt3-126m", 64, ["train.recompute=full"]),
+    "gpt3-126m uncompiled": ("gpt3-126m", 32, ["train.compile=false"]),
     "llama-1b selective": ("llama-1b", 16, ["train.recompute=selective"]),
     "llama-1b full": ("llama-1b", 32, ["train.recompute=full"]),
 }

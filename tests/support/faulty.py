@@ -184,8 +184,8 @@ class Average(Callback):
     def on_step_end(self, ctx):
         self._count += 1
         for name, shard in ctx.engine.parameters.items():
-            mean = self._means.setdefault(name, shard.like(shard.local.clone()))
-            mean.local.lerp_(shard.local, 0.25)
+            mean = self._means.setdefault(name, shard.like(shard.local.to("cpu", copy=True)))
+            mean.local.lerp_(shard.local.cpu(), 0.25)
 
     def on_end(self, ctx):
         size = sum(mean.gather().double().square().sum().item() for mean in self._means.values())

@@ -17,7 +17,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LARGEST_TOTAL = tl.constexpr(1e26)  # A loss of 60.
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _target_kernel(hidden, weight, targets, references, K: tl.constexpr, LANES: tl.constexpr):  # type: ignore[no-untyped-def]
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     a = tl.load(hidden + row * K + lane, mask=lane < K, other=0).to(tl.float32)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.nn.loss import chunk_rows
 
@@ -72,8 +72,12 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     needed = [column * saved_per_token(block, plan, "none") for block in blocks]
     saved = [column * saved_per_token(block, plan, plan.train.recompute) for block in blocks]
     kept = sum(saved) / layout.stages + 3 * stream
-    # A block's backward pass brings back what wasn't kept, and has gradients in flight.
-    backward = max((1.5 * all_ - some for all_, some in zip(needed, saved, strict=True)), default=0)
+    # A block's backward pass brings back what wasn't kept, and has gradients in flight: compiled,
+    # only its widest matmul's. Two of the three streams outside the blocks are gone by then.
+    widest = [column * max((m.shape[-2] for m in _matrices(block)), default=0) for block in blocks]
+    in_flight = widest if plan.compile else [all_ / 2 for all_ in needed]
+    peaks = (sum(parts) - some for some, *parts in zip(saved, needed, in_flight, strict=True))
+    backward = max(peaks, default=0) - 2 * stream
     ranks_sharing = plan.shape[1] if hardware.kind == "cpu" else 1
     return Memory(
         weights=int(weights),
@@ -91,14 +95,19 @@ def saved_per_token(block: nn.Module, plan: Plan, recompute: str) -> float:
     width = plan.network.head_layer.weight.shape[1]
     if recompute == "full":
         return width
-    linears = [module.weight for module in block.modules() if isinstance(module, nn.Linear)]
-    matrices = linears or [p for p in block.parameters() if p.ndim >= 2]
-    outputs, inputs = (sum(matrix.shape[axis] for matrix in matrices) for axis in (-2, -1))
+    outputs, inputs = (sum(matrix.shape[axis] for matrix in _matrices(block)) for axis in (-2, -1))
     if recompute == "selective":  # With attention's output. Eagerly, the last matmul's is kept too.
         return outputs + width * (1 if plan.compile else 2)
     # A compiled block keeps about the inputs and outputs of its matmuls; an eager one, more.
-    elements = outputs + (inputs / 2 if linears and plan.precision == "fp8" else inputs)
+    elements: float = outputs + inputs
+    if plan.precision == "fp8" and any(isinstance(m, nn.Linear) for m in block.modules()):
+        elements += width - inputs / 2  # Inputs take a byte, but attention keeps its output too.
     return max(width, elements if plan.compile else elements * 1.4)
+
+
+def _matrices(block: nn.Module) -> list[Tensor]:
+    linears = [module.weight for module in block.modules() if isinstance(module, nn.Linear)]
+    return [*(linears or (p for p in block.parameters() if p.ndim >= 2))]
 
 
 def best_micro_batch(plan: Plan) -> int:

@@ -16,7 +16,7 @@ ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
 BANDS = tl.constexpr(16)  # Of rows, taken together so that their inputs stay in the L2 cache.
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _product(tile, x, weight, rows, N, K, LAYOUT: tl.constexpr):  # type: ignore[no-untyped-def]
     """A tile's first row and column, and the left and right halves of its product."""
     first = tile // (BANDS * (N // COLUMNS)) * BANDS
@@ -60,7 +60,7 @@ def _gelu(z, bias, values, slopes, row, column):  # type: ignore[no-untyped-def]
     slopes.store([row, column], slope.to(slopes.dtype))
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _gelu_matmul_kernel(x, weight, values, slopes, bias, rows, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
     tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -70,7 +70,7 @@ def _gelu_matmul_kernel(x, weight, values, slopes, bias, rows, N: tl.constexpr, 
             _gelu(quarters[index], bias, values, slopes, row, column + 64 * index)
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _slope_matmul_kernel(x, weight, slopes, inner, sums, rows, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
     tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):

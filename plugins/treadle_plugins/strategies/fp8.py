@@ -46,7 +46,7 @@ class _Product(torch.autograd.Function):
         return _multiply(x8, x_peak, weight8, weight_peak, x.dtype, fast=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return (*_backward(gradient, *ctx.saved_tensors), None)
 
 
