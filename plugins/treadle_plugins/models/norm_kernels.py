@@ -46,7 +46,7 @@ def backward(
     width = len(weight)
     rows, lanes = x.numel() // width, triton.next_power_of_2(width)
     together = max(1, TILE // lanes)
-    programs = min(PROGRAMS, triton.cdiv(rows, together))
+    programs = min(PROGRAMS, triton.cdiv(rows, 4 * together))
     gradient = x.new_empty(x.shape)
     sums = x.new_empty(programs, 1 + centred, width, dtype=torch.float32)
     _norm_kernel[(programs,)](
