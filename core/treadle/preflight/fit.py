@@ -23,7 +23,9 @@ def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
         c for n in range(len(remedies) + 1) for c in itertools.combinations(range(len(remedies)), n)
     )
     for chosen in sorted(sets, key=lambda c: sum(2**i for i in c)):
-        overrides = [line for index in chosen for line in remedies[index]]
+        overrides = list(dict.fromkeys(line for index in chosen for line in remedies[index]))
+        if len({line.partition("=")[0] for line in overrides}) < len(overrides):
+            continue  # Two values for one key.
         try:
             other = (
                 plan
@@ -35,10 +37,7 @@ def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
                     assumed_shape=plan.shape,
                 )
             )
-            if other is not plan:
-                vars(other).update(
-                    vocab_size=plan.vocab_size, network=plan.network
-                )  # Slow to build.
+            _share_network(plan, other)
             if other.layout.offload and not _can_offload(other):
                 continue
             if any(finding.level == "error" for finding in other.strategy.check(other)):
@@ -56,6 +55,11 @@ def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
     return None
 
 
+def _share_network(plan: Plan, other: Plan) -> None:
+    """It is slow to build, and its vocabulary may be one that preflight had to assume."""
+    vars(other).update(vocab_size=plan.vocab_size, network=plan.network)
+
+
 def _can_offload(plan: Plan) -> bool:
     from treadle.preflight.resources import host
 
@@ -67,7 +71,8 @@ def more_devices(plan: Plan) -> list[str] | None:
     nodes, devices = plan.shape
     while plan.hardware.kind == "cuda" and nodes <= 256:
         nodes, devices = (nodes, min(8, 2 * devices)) if devices < 8 else (2 * nodes, devices)
-        if (found := fitting_overrides(plan.replace(assumed_shape=(nodes, devices)))) is not None:
+        _share_network(plan, larger := plan.replace(assumed_shape=(nodes, devices)))
+        if (found := fitting_overrides(larger)) is not None:
             return [f"launcher.nodes={nodes}"] * (nodes > 1) + [
                 f"launcher.devices={devices}",
                 *found,

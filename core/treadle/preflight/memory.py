@@ -17,6 +17,8 @@ USABLE = 0.9
 """The share of a GPU to plan for. The rest is for CUDA, NCCL and the allocator's gaps."""
 # Larger micro-batches are no faster.
 _ENOUGH_TOKENS = {"cuda": 131_072, "cpu": 4096}
+# What one more micro-batch costs, as the tokens that take as long.
+_OVERHEAD_TOKENS = {"cuda": 1024, "cpu": 128}
 
 
 @dataclass(frozen=True)
@@ -111,10 +113,13 @@ def _matrices(block: nn.Module) -> list[Tensor]:
 
 
 def best_micro_batch(plan: Plan) -> int:
-    """The largest useful micro-batch that should fit, preferring one that needs no padding."""
-    enough = max(1, _ENOUGH_TOKENS[plan.hardware.kind] * plan.layout.cp // plan.train.seq_len)
-    batch = plan.rank_batch
-    sizes = sorted({math.ceil(batch / parts) for parts in range(1, batch + 1)}, reverse=True)
-    # Padding costs time in proportion, and a small micro-batch costs much less than that.
-    tight = [s for s in sizes if s <= enough and math.ceil(batch / s) * s <= 1.05 * batch]
-    return next((size for size in tight if estimate(plan, size).fits), 1)
+    """The fastest micro-batch that should fit, weighing more passes against more padding."""
+    tokens, kind = plan.train.seq_len / plan.layout.cp, plan.hardware.kind
+    batch, enough = plan.rank_batch, max(1, _ENOUGH_TOKENS[kind] // tokens)
+    sizes = {math.ceil(batch / parts) for parts in range(1, batch + 1)}
+
+    def cost(size: int) -> tuple[float, int]:
+        return math.ceil(batch / size) * (size * tokens + _OVERHEAD_TOKENS[kind]), size
+
+    useful = sorted((size for size in sizes if size <= enough), key=cost)
+    return next((size for size in useful if estimate(plan, size).fits), 1)

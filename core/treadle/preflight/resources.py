@@ -39,6 +39,8 @@ def device_memory(plan: Plan) -> Iterator[Finding]:
     if not (fix := fit.fitting_overrides(plan)):
         message += " No setting makes it fit on so few devices."
         fix = fit.more_devices(plan)
+    if any(line.startswith("optimizer=") for line in fix or ()):
+        message += " Another optimizer changes the results a little."
     # The estimate can be a tenth off, so only what is surely too large stops the run.
     sure = memory.total > 1.1 * whole and hardware.origin != "guessed"
     yield Finding("error" if sure else "warning", "memory", message, " ".join(fix or ()))
@@ -50,6 +52,11 @@ def staging_bytes(plan: Plan) -> int:
     return int(plan.memory().checkpoint * min(1, plan.shape[1] / sharing))
 
 
+def offloaded_bytes(plan: Plan) -> int:
+    """The host memory in which a node trains: the state that it stages, and the gradients."""
+    return staging_bytes(plan) * 4 // 3 if plan.layout.offload else 0
+
+
 def host(plan: Plan) -> Iterator[Finding]:
     hardware, ranks = plan.hardware, plan.shape[1]
     if hardware.origin != "detected":
@@ -57,8 +64,8 @@ def host(plan: Plan) -> Iterator[Finding]:
     staged = staging_bytes(plan)
     if hardware.kind == "cpu":
         training = plan.memory().total * ranks if plan.memory().fits else 0
-    else:  # Offloaded state is what is staged, and the gradients.
-        training = staged * 4 // 3 if plan.layout.offload else 0
+    else:
+        training = offloaded_bytes(plan)
     if staged + training > (have := host_memory()):
         besides = f", besides {size(training)} for training" if training else ""
         message = (
@@ -100,8 +107,8 @@ def disk(plan: Plan) -> Iterator[Finding]:
     if free < each * max(1, held - len(saved)):
         message = (
             f"a checkpoint takes {size(each)}, up to {held} are kept at once, and the disk of "
-            f"{plan.config.dir.parent} has {size(free)} free. Keep fewer, or use another disk."
-        )
+            f"{plan.config.dir.parent} has {size(free)} free. "
+        ) + ("Set run.root to another disk." if free < each else "Keep fewer, or use another disk.")
         # A plan for other hardware is probably one for another disk.
         elsewhere = plan.assumed_hardware is not None and plan.hardware.origin != "detected"
         yield Finding("error" if free < each and not elsewhere else "warning", "run.root", message)

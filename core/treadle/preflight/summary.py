@@ -46,6 +46,7 @@ def summarize(plan: Plan) -> dict[str, Any]:
         memory = plan.memory()
         found |= {"layout": str(plan.layout), "micro_batch": plan.micro_batch}
         found["memory"] = dataclasses.asdict(memory) | {"total": memory.total}
+        found["memory"]["offloaded"] = resources.offloaded_bytes(plan)
         found["disk"] = {
             "checkpoint": found["memory"].pop("checkpoint"),
             "held": resources.checkpoints_held(plan),
@@ -86,6 +87,9 @@ def _rows(s: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             f"about {size(memory['total'])} a rank, of {size(memory['available'])} usable",
         )
         yield "", ", ".join(f"{part} {size(memory[part])}" for part in parts)
+        if memory["offloaded"]:
+            host = f"{size(memory['offloaded'])} of host memory a node"
+            yield "", f"and {host}, with {size(s['disk']['staging'])} more during a save"
     if disk := s["disk"]:
         held = f"{size(disk['checkpoint'] * disk['held'])} for {disk['held']} at once"
         yield "Checkpoints", f"{size(disk['checkpoint'])} each, {held}; {size(disk['free'])} free"

@@ -48,14 +48,14 @@ class Constant(Schedule):
         return 1.0
 
     def check(self, plan: Plan) -> Iterator[Finding]:
-        if plan.steps is None or not 1 < plan.steps <= (
-            warmup := length_of(self.warmup, plan.steps)
-        ):
+        if plan.steps is None or plan.steps == 1:
             return
-        reached = f"{plan.steps / warmup:.0%} of its peak"
-        message = (
-            f"{warmup} steps take up the whole run of {plan.steps}: the rate ends at {reached}."
-        )
+        if (warmup := length_of(self.warmup, plan.steps)) < 0.9 * plan.steps:
+            return
+        message = f"{warmup} steps take up nearly the whole run of {plan.steps}."
+        if warmup >= plan.steps:
+            reached = f"the rate ends at {plan.steps / warmup:.0%} of its peak"
+            message = f"{warmup} steps take up the whole run of {plan.steps}: {reached}."
         yield Finding("warning", "schedule.warmup", message, "schedule.warmup=5%")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TypeAlias
@@ -28,7 +29,8 @@ class _OnMesh(Strategy):
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         layout = self.layout(plan)
-        if plan.precision == "fp8" and plan.hardware.capability >= (8, 9):
+        fp8 = plan.precision == "fp8" and plan.hardware.capability >= (8, 9)
+        if fp8 and not importlib.util.find_spec("torchao"):  # Importing it is slow and noisy.
             import_extra("torchao", "fp8", "train.precision: fp8")
         if problem := next(_misfits(plan, layout.tp, layout.cp), None):
             yield Finding("error", *problem, self._nearest(plan, layout, problem[0]))
@@ -42,7 +44,7 @@ class _OnMesh(Strategy):
         parts, seq_len = layout.tp * layout.cp, plan.train.seq_len
         if key == "train.seq_len":
             return f"train.seq_len={max(parts, seq_len - seq_len % parts)}"
-        room = layout.devices // layout.replicas
+        room = plan.world_size // layout.replicas
         workable = [
             (tp, cp)
             for tp in range(1, room + 1)
@@ -121,9 +123,17 @@ class FSDP2(_OnMesh):
         if plan.world_size % needed:
             devices = next(n for n in range(1, needed + 1) if n * nodes % needed == 0)
             devices *= max(1, plan.shape[1] // devices)
+            fix = f"launcher.devices={devices}"
+            if problem := next(_misfits(plan, self.tp, self.cp), None):
+                # Other devices wouldn't be enough, so the degrees must change.
+                wanted = Layout(name="fsdp2", replicas=self.replicas, tp=self.tp, cp=self.cp)
+                if problem[0] == "train.seq_len":
+                    fix += " " + self._nearest(plan, wanted, problem[0])
+                elif plan.world_size % self.replicas == 0:
+                    fix = self._nearest(plan, wanted, problem[0])
             raise Refused(
                 f"strategy: tp × cp × replicas = {needed} doesn't divide the {plan.world_size} "
-                f"device(s). Try: launcher.devices={devices}"
+                f"device(s). Try: {fix}"
             )
         return Layout(
             name="fsdp2",

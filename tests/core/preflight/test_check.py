@@ -88,6 +88,46 @@ def test_the_overrides_for_a_run_that_does_not_fit_make_it_fit(llama, arguments)
     assert "memory" not in check(*llama, *arguments, *fix.split())[1]
 
 
+@pytest.mark.parametrize(
+    ("argument", "fix"),
+    [
+        ("strategy.replicas=4", "strategy.replicas=1"),
+        ("train.seq_len=131072", "train.recompute=full strategy.tp=2"),
+        ("launcher.devices=1", "strategy=single optimizer=lean_adamw"),
+    ],
+)
+def test_the_cheapest_remedy_is_offered(llama, argument, fix):
+    finding = check(*llama, argument)[1]["memory"]
+    assert finding.fix.startswith(fix)
+    assert ("changes the results" in finding.message) == ("optimizer" in fix)
+    assert "memory" not in check(*llama, argument, *finding.fix.split())[1]
+
+
+@pytest.mark.parametrize(
+    ("seq_len", "batch", "size"), [(1024, 40, 5), (1024, 44, 6), (4096, 44, 1)]
+)
+def test_a_micro_batch_is_padded_only_where_that_pays(llama, seq_len, batch, size):
+    plan, _ = check(*llama, f"train.seq_len={seq_len}", f"train.global_batch={batch}")
+    assert plan["micro_batch"] == size
+
+
+def test_more_devices_are_offered_though_the_vocabulary_is_assumed(llama):
+    small = [*llama, "--gpu=l4-24gb", "launcher.devices=1", "train.seq_len=131072"]
+    fix = check(*small)[1]["memory"].fix
+    assert fix.startswith("launcher.devices=4")
+    assert "memory" not in check(*small, *fix.split())[1]
+
+
+def test_an_offloading_plan_gives_the_hosts_memory(llama):
+    text = invoke(*llama, "launcher.devices=1", "strategy.offload=true").stdout
+    assert "119.7 GiB of host memory a node" in text  # 16 bytes a parameter.
+
+
+def test_a_tokenizer_is_compared_with_a_config_that_has_no_weights(llama):
+    finding = check(*llama[:4], llama[5], "tokenizer=bytes")[1]["tokenizer"]
+    assert finding.level == "warning" and "128,256 rows" in finding.message
+
+
 def test_a_rate_for_training_from_scratch_on_pretrained_weights(llama):
     assert check(*llama, "optimizer.lr=3e-4")[1]["optimizer.lr"].fix == "optimizer.lr=1e-5"
     assert not check(tiny.FILE, "optimizer.lr=3e-2")[1]
@@ -107,7 +147,8 @@ def test_an_error_in_the_data_hides_no_other(llama):
         ("train.steps=1000", "data", r"goes through the data (about )?1\d times"),
         ("train.eval_every=11", "train.eval_every", "never comes"),
         ("callbacks.checkpoint.every=11", "callbacks.checkpoint.every", "never comes"),
-        ("schedule.warmup=10", "schedule.warmup", "the whole run"),
+        ("schedule.warmup=10", "schedule.warmup", "up the whole run"),
+        ("schedule.warmup=9", "schedule.warmup", "nearly the whole run"),
     ],
 )
 def test_warnings_and_their_fixes(corpus, when, override, key, words):

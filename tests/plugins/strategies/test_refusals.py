@@ -31,6 +31,12 @@ def assert_refused_with_a_fix(overrides, words, fix):
         ("launcher.devices=2 strategy=tp train.seq_len=17", "divide 17", "train.seq_len=16"),
         ("launcher.devices=2 strategy.cp=2 train.seq_len=15", "divide 15", "train.seq_len=14"),
         ("strategy=fsdp2 strategy.tp=2", "the 1 device(s)", "launcher.devices=2"),
+        ("launcher.devices=4 strategy.tp=3", "the 4 device(s)", "strategy.tp=2"),
+        (
+            "strategy.tp=2 train.seq_len=17",
+            "the 1 device(s)",
+            "launcher.devices=2 train.seq_len=16",
+        ),
         ("launcher.devices=5 strategy.replicas=2", "the 5 device(s)", "launcher.devices=4"),
         ("launcher.devices=2 strategy=single", "uses one device", "strategy=auto"),
     ],

@@ -278,7 +278,9 @@ class Slurm(Launcher):
                 message = f"{limit!r} is not minutes, HH:MM:SS or DAYS-HH:MM:SS."
                 yield Finding("error", "launcher.time", message, "launcher.time=4:00:00")
             elif seconds <= self.warn_before:
-                message = f"{self.warn_before} s leave no time to train in a job of {limit}."
+                message = (
+                    f"{self.warn_before} s leave no time to train in a job of {seconds:.0f} s."
+                )
                 fix = f"launcher.warn_before={max(1, int(seconds) // 5)}"
                 yield Finding("error", "launcher.warn_before", message, fix)
 

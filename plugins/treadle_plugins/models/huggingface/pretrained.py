@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shlex
 from collections.abc import Iterator
@@ -65,6 +66,9 @@ class Pretrainable(Model):
             return
         if self._source.lacks_weights():
             yield Finding("note", KEY, "there are no weights: this can be checked, not trained.")
+            with contextlib.suppress(Refused):  # A missing tokenizer has its own finding.
+                if codec := plan.known_codec:
+                    yield from self._foresee_misfit(codec)
             return
         codec = plan.known_codec
         if codec is None or (rows := self._rows(codec)).is_identity:
@@ -76,6 +80,13 @@ class Pretrainable(Model):
             yield Finding("warning", "tokenizer", message, own)
         else:
             yield Finding("note", "tokenizer", message)
+
+    def _foresee_misfit(self, codec: Codec) -> Iterator[Finding]:
+        """Only a warning, as a tokenizer to match rows by may yet come with the weights."""
+        try:
+            self._rows(codec)
+        except Refused as misfit:
+            yield Finding("warning", "tokenizer", str(misfit).removeprefix("tokenizer: "))
 
     def _stored_rows(self) -> int:
         """How many rows the pretrained embedding has."""
