@@ -35,8 +35,11 @@ def _memory_remedies(tree: dict[str, Any]) -> list[list[str]]:
     # Swapping `auto` would reset its degrees, any of which makes it shard already.
     divided = any(strategy.get(degree, 1) != 1 for degree in ("tp", "cp", "replicas"))
     shard = [] if divided or strategy.get("_plugin_") == "treadle:fsdp2" else ["strategy=fsdp2"]
-    remedies = [shard or ["strategy=single"] * (not divided)]  # One rank needs no gathered copies.
-    remedies.append(["strategy.replicas=1"] * (strategy.get("replicas", 1) != 1))
+    remedies = [shard]
+    if not shard and not divided:
+        remedies.append(["strategy=single"])  # One rank needs no gathered copies.
+    if strategy.get("replicas", 1) != 1:
+        remedies.append(["strategy.replicas=1"])
     remedies += [["train.recompute=selective"], ["train.recompute=full"]]
     remedies += [[*shard, f"strategy.tp={tp}"] for tp in (2, 4, 8) if tp > strategy.get("tp", 1)]
     if optimizer.get("_plugin_") == "treadle:adamw":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -71,15 +72,12 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
 
     column = tokens * working / layout.tp
     stream = column * width
-    needed = [column * saved_per_token(block, plan, "none") for block in blocks]
     saved = [column * saved_per_token(block, plan, plan.train.recompute) for block in blocks]
     kept = sum(saved) / layout.stages + 3 * stream
-    # A block's backward pass brings back what wasn't kept, and has gradients in flight: compiled,
-    # only its widest matmul's. Two of the three streams outside the blocks are gone by then.
-    widest = [column * max((m.shape[-2] for m in _matrices(block)), default=0) for block in blocks]
-    in_flight = widest if plan.compile else [all_ / 2 for all_ in needed]
-    peaks = (sum(parts) - some for some, *parts in zip(saved, needed, in_flight, strict=True))
-    backward = max(peaks, default=0) - 2 * stream
+    # A block's backward pass brings back what wasn't kept. By then, two of the three streams
+    # outside the blocks are gone.
+    peaks = [column * _backward_per_token(block, plan) for block in blocks]
+    backward = max(map(operator.sub, peaks, saved), default=0) - 2 * stream
     ranks_sharing = plan.shape[1] if hardware.kind == "cpu" else 1
     return Memory(
         weights=int(weights),
@@ -105,6 +103,14 @@ def saved_per_token(block: nn.Module, plan: Plan, recompute: str) -> float:
     if plan.precision == "fp8" and any(isinstance(m, nn.Linear) for m in block.modules()):
         elements += width - inputs / 2  # Inputs take a byte, but attention keeps its output too.
     return max(width, elements if plan.compile else elements * 1.4)
+
+
+def _backward_per_token(block: nn.Module, plan: Plan) -> float:
+    """All of a block's activations, and the gradients in flight: compiled, its widest matmul's."""
+    needed = saved_per_token(block, plan, "none")
+    if not plan.compile:
+        return 1.5 * needed
+    return needed + max((matrix.shape[-2] for matrix in _matrices(block)), default=0)
 
 
 def _matrices(block: nn.Module) -> list[Tensor]:

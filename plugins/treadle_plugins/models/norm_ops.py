@@ -1,7 +1,6 @@
 """A norm that branches off the residual stream: in plain PyTorch, and with a kernel for backward.
 
-The kernel adds the stream's own gradient and sums the weight's in one pass over memory, where the
-compiler takes two.
+The kernel adds the stream's own gradient and sums the weight's in one pass over memory.
 """
 
 from typing import Any

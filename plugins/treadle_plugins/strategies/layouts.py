@@ -119,23 +119,8 @@ class FSDP2(_OnMesh):
     """Free each block's gathered weights after its forward pass. False is faster, and larger."""
 
     def layout(self, plan: Plan) -> Layout:
-        needed, (nodes, _) = self.tp * self.cp * self.replicas, plan.shape
-        if plan.world_size % needed:
-            devices = next(n for n in range(1, needed + 1) if n * nodes % needed == 0)
-            devices *= max(1, plan.shape[1] // devices)
-            fix = f"launcher.devices={devices}"
-            if problem := next(_misfits(plan, self.tp, self.cp), None):
-                # Other devices wouldn't be enough, so the degrees must change.
-                wanted = Layout(name="fsdp2", replicas=self.replicas, tp=self.tp, cp=self.cp)
-                if problem[0] == "train.seq_len":
-                    fix += " " + self._nearest(plan, wanted, problem[0])
-                elif plan.world_size % self.replicas == 0:
-                    fix = self._nearest(plan, wanted, problem[0])
-            raise Refused(
-                f"strategy: tp × cp × replicas = {needed} doesn't divide the {plan.world_size} "
-                f"device(s). Try: {fix}"
-            )
-        return Layout(
+        needed = self.tp * self.cp * self.replicas
+        layout = Layout(
             name="fsdp2",
             replicas=self.replicas,
             shards=plan.world_size // needed,
@@ -145,6 +130,24 @@ class FSDP2(_OnMesh):
             offload=self.offload,
             keeps_gathered=not self.reshard,
         )
+        if plan.world_size % needed:
+            raise Refused(
+                f"strategy: tp × cp × replicas = {needed} doesn't divide the {plan.world_size} "
+                f"device(s). Try: {self._dividing(plan, layout, needed)}"
+            )
+        return layout
+
+    def _dividing(self, plan: Plan, layout: Layout, needed: int) -> str:
+        """Devices that `needed` divides; or other degrees, if the model can't take these."""
+        nodes, present = plan.shape
+        least = next(n for n in range(1, needed + 1) if n * nodes % needed == 0)
+        devices = f"launcher.devices={least * max(1, present // least)}"
+        key, _ = next(_misfits(plan, self.tp, self.cp), ("", ""))
+        if key == "train.seq_len":
+            return f"{devices} {self._nearest(plan, layout, key)}"
+        if key and plan.world_size % self.replicas == 0:
+            return self._nearest(plan, layout, key)
+        return devices
 
 
 @dataclass(kw_only=True)
