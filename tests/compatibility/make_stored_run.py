@@ -44,15 +44,15 @@ def make(stored):
         finished = run("recipe.py", [*OVERRIDES, *layout])
         rows = [{k: v for k, v in r.items() if "perf/" not in k} for r in finished.metrics()]
         (stored / "expected.json").write_text(json.dumps(rows, indent=1) + "\n")
-        _anonymize(stored, str(place))
+        anonymize(stored, str(place))
 
 
-def _anonymize(stored, place):
+def anonymize(stored, place):
     checkout = str(Path(__file__).resolve().parents[2])
     private = {f'"{socket.gethostname()}"': '"host"', place: PLACE, checkout: "/checkout"}
     private |= {sys.prefix: "/python", sys.base_prefix: "/python", str(Path.home()): "/home"}
     for file in filter(Path.is_file, stored.rglob("*")):
-        if file.suffix in (".json", ".yaml", ".jsonl") and "checkpoints" not in file.parts:
+        if file.suffix in (".json", ".yaml", ".jsonl", ".csv", ".sbatch", ".lock") and "checkpoints" not in file.parts:
             text = file.read_text()
             for word in sorted(private, key=len, reverse=True):
                 text = text.replace(word, private[word])
