@@ -2,7 +2,7 @@
 
 `prepare` does the whole stage, or with I/N only that share of the data. `train` is one rank. It
 reads RANK, LOCAL_RANK, WORLD_SIZE and LOCAL_WORLD_SIZE, and meets the others through the file
-TREADLE_RENDEZVOUS or else at MASTER_ADDR and MASTER_PORT. `eval` and `export` are one process.
+TREADLE_RENDEZVOUS or else at MASTER_ADDR and MASTER_PORT. Any other stage is one process.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle.loop import signals
+from treadle.ranks import signals
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -27,16 +27,16 @@ def main(arguments: Sequence[str]) -> int:
 def _run(stage: str, path: str, *shard: str) -> int:
     from treadle.console import log, show_messages
     from treadle.errors import TreadleError
-    from treadle.runs.folder import RunFolder
+    from treadle.store.folder import RunFolder
 
     show_messages()
     folder = RunFolder(Path(path).absolute())
     try:
         if stage == "train":
-            from treadle.loop.rank import run_rank
+            from treadle.job.rank import run_rank
 
             return run_rank(folder)
-        from treadle.stages import run_stage
+        from treadle.job.stages import run_stage
 
         run_stage(stage, folder, *shard)
     except TreadleError as error:

@@ -11,8 +11,8 @@ import statistics
 import tempfile
 
 from treadle.config.resolved import load_recipe
-from treadle.sweeps.options import Options
-from treadle.sweeps.sweep import Sweep
+from treadle_tools.sweeps.options import Options
+from treadle_tools.sweeps.sweep import Sweep
 
 GRID = ["optimizer.lr=1e-4,1e-3,1e-2,1e-1", "optimizer.weight_decay=1e-3,1e-2,1e-1,1"]
 BOX = [

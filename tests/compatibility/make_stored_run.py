@@ -52,7 +52,10 @@ def anonymize(stored, place):
     private = {f'"{socket.gethostname()}"': '"host"', place: PLACE, checkout: "/checkout"}
     private |= {sys.prefix: "/python", sys.base_prefix: "/python", str(Path.home()): "/home"}
     for file in filter(Path.is_file, stored.rglob("*")):
-        if file.suffix in (".json", ".yaml", ".jsonl", ".csv", ".sbatch", ".lock") and "checkpoints" not in file.parts:
+        if (
+            file.suffix in (".json", ".yaml", ".jsonl", ".csv", ".sbatch", ".lock")
+            and "checkpoints" not in file.parts
+        ):
             text = file.read_text()
             for word in sorted(private, key=len, reverse=True):
                 text = text.replace(word, private[word])

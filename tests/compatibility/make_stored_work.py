@@ -30,8 +30,9 @@ def treadle(*arguments):
 
 def queue_replay(folder):
     """What `treadle replay` has written by the time that it waits for the queue."""
-    from treadle import Job
     from treadle.provenance.replay import _config
+
+    from treadle import Job
 
     job = Job(_config(folder, Path("runs/.replay-queued").absolute(), 3, SLURM), dry_run=True)
     job.plan.launcher.launch(job)

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from treadle import Refused, RunFolder, registry
+from treadle import Refused, RunFolder
+from treadle.config import registry
 from treadle.testing import check_plugin, plugins_of, run, sample_documents
 from warm_shell import shell
 

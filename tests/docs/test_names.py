@@ -11,7 +11,7 @@ import pytest
 import make_reference
 import treadle
 from manual import PAGES, ROOT, blocks, commands, flags, prose
-from treadle import registry
+from treadle.config import registry
 from treadle.config.resolved import Config
 from treadle.config.schema import signature_of
 from treadle.config.tree import SLOTS
@@ -182,7 +182,7 @@ def test_the_reference_is_current():
 
 
 def test_every_built_in_setting_is_documented():
-    from treadle.description import describe
+    from treadle_tools.description import describe
 
     described = [describe(plugin) for plugin in registry.of_package("treadle")]
     assert [d.name for d in described if not d.doc] == []

@@ -69,7 +69,7 @@ class Mishaps(Callback):
             switch(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(seen))
 
     def on_step_end(self, ctx):
-        from treadle.loop import signals
+        from treadle.ranks import signals
 
         if ctx.step == 5 and switch("pause").exists():
             switch("paused").touch()

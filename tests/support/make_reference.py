@@ -3,11 +3,17 @@
 import inspect
 
 from manual import ROOT, commands
-from treadle import Run, Train, registry
-from treadle.description import describe, settings_of
+from treadle import Run, Train
+from treadle.config import registry
+from treadle_tools.description import describe, settings_of
 
 FILE = ROOT / "docs/reference.md"
-SLOTS = {"dataset": "data=NAME", "callback": "+callbacks.KEY=NAME", "recipe": "treadle train NAME"}
+SLOTS = {
+    "dataset": "data=NAME",
+    "stage": "run.stages=prepare,train,NAME",
+    "callback": "+callbacks.KEY=NAME",
+    "recipe": "treadle train NAME",
+}
 
 INTRODUCTION = """# Reference
 
@@ -21,6 +27,7 @@ strategy, launcher or callbacks. Changing another setting makes a new run.
 
 def page():
     titles = {kind: registry.group_of(kind).split(".")[1].title() for kind in registry.KINDS}
+    del titles["command"]
     contents = (f"[{t}](#{t.lower()})" for t in ("Commands", "Keys", *titles.values()))
     parts = [INTRODUCTION.rstrip(), " · ".join(contents), "## Commands"]
     for name, command in list(commands().items())[1:]:
@@ -61,7 +68,7 @@ def _plugin(description):
     return [
         f"### `{description.name}`",
         description.doc,
-        f"`from {module} import {name}`",
+        f"`from {module} import {name}`" if description.kind != "stage" else "",
         _table(description.settings),
     ]
 

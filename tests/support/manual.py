@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from treadle.cli import app
+from treadle.cli import application
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -38,7 +38,7 @@ def prose(page):
 
 def commands(group=None, prefix="treadle"):
     """Every command by its full name, groups too."""
-    group = group or typer.main.get_command(app)
+    group = group or typer.main.get_command(application())
     found = {prefix: group}
     for name, command in getattr(group, "commands", {}).items():
         if not command.hidden:

@@ -10,7 +10,7 @@ import cluster_recipe
 def probe(folder, seconds):
     import torch.distributed as dist
 
-    from treadle.doctor.probe import main
+    from treadle_tools.doctor.probe import main
 
     fault = os.environ["FAULT"]
     if fault == "nvls":

@@ -14,8 +14,8 @@ import sys
 import treadle
 import treadle_plugins
 from manual import ROOT, commands, flags
-from treadle import registry
-from treadle.description import settings_of
+from treadle.config import registry
+from treadle_tools.description import settings_of
 
 FILE = ROOT / "tests/compatibility/api.json"
 MODULES = ["treadle", "treadle.data", "treadle.nn", "treadle.testing"]
@@ -31,7 +31,9 @@ def surface():
         for name in importlib.import_module(package.name).__all__ if package.ispkg else ():
             found[f"{package.name}.{name}"] = {}
     for plugin in registry.of_package("treadle"):
-        found[plugin.address] = {} if plugin.kind == "recipe" else _settings(plugin.load())
+        found[plugin.address] = (
+            {} if plugin.kind in ("recipe", "command") else _settings(plugin.load())
+        )
     for name, command in commands().items():
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         found[name] = {"parameters": [f"_{'' if p.required else '=optional'}" for p in arguments]}

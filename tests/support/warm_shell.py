@@ -109,8 +109,6 @@ def hide_slurm(folder):
 
 
 def _serve(folder):
-    import treadle.cli
-    import treadle.testing.preload  # noqa: F401
 
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"{folder}/socket")

@@ -12,7 +12,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from treadle import registry
+from treadle.config import registry
 from treadle.config.schema import REQUIRED, Type, signature_of
 from treadle.config.settings import LENGTH_KEYS
 from treadle.config.tree import PLUGIN, SLOTS, Node, plain, target_of

@@ -12,8 +12,8 @@ from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 from hydra_zen import builds
 
-from treadle import registry
 from treadle.config import overrides as grammar
+from treadle.config import registry
 from treadle.config.schema import signature_of
 from treadle.config.settings import Run, Train
 from treadle.config.tree import ORIGIN, PLUGIN, SLOTS, TARGET, UNCALLED, Node, plain

@@ -16,8 +16,7 @@ from typing import Any, TypeAlias
 
 import yaml
 
-from treadle import registry
-from treadle.config import identity, sources
+from treadle.config import identity, registry, sources
 from treadle.config import overrides as grammar
 from treadle.config.build import build
 from treadle.config.recipe import Recipe, to_tree

@@ -22,6 +22,7 @@ from treadle.contracts.model import Model
 from treadle.contracts.objective import Objective
 from treadle.contracts.optimizer import Optimizer
 from treadle.contracts.schedule import Schedule
+from treadle.contracts.stage import Stage
 from treadle.contracts.strategy import Strategy
 from treadle.contracts.tokenizer import Tokenizer
 from treadle.errors import Refused
@@ -29,7 +30,7 @@ from treadle.errors import Refused
 CONTRACTS: dict[str, type[Component]] = {
     "dataset": Dataset, "tokenizer": Tokenizer, "model": Model, "objective": Objective,
     "optimizer": Optimizer, "schedule": Schedule, "strategy": Strategy, "callback": Callback,
-    "launcher": Launcher,
+    "launcher": Launcher, "stage": Stage,
 }  # fmt: skip
 REQUIRED: Any = inspect.Parameter.empty
 

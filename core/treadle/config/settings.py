@@ -10,7 +10,6 @@ from treadle.contracts.component import LocalPath, Operational
 
 Count: TypeAlias = Annotated[int, Field(ge=1)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Stage: TypeAlias = Literal["prepare", "train", "eval", "export"]
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 1000
@@ -68,7 +67,7 @@ class Run:
     """For prepared data and compiled code. The default is `$TREADLE_CACHE` or ~/.cache/treadle."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data, masks and dropout."""
-    stages: Operational[Sequence[Stage]] = ("prepare", "train")
-    """What `treadle train` does."""
+    stages: Operational[Sequence[str]] = ("prepare", "train")
+    """What `treadle train` does: `prepare`, `train`, and any stage plugins, such as `export`."""
     parent: LocalPath | None = None
     """`RUN[:STEP]`: start from that run's weights, optimizer, step and data position."""

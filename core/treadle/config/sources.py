@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from treadle.config.moved import present_path
 from treadle.errors import Refused, did_you_mean
 
 MODULE = "treadle_recipe"
@@ -134,7 +135,7 @@ def locate(path: str) -> Any:
             for part in path.split(".")[1:]:
                 found = getattr(found, part)
             return found
-        return pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(present_path(path))
     except (ImportError, AttributeError, KeyError, ValueError) as error:
         raise Refused(f"Can't import {path}: {error}") from None
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-from treadle import registry
-from treadle.config import sources
+from treadle.config import registry, sources
+from treadle.config.moved import stored_path
 from treadle.config.schema import CONTRACTS, Type, signature_of
 from treadle.config.settings import Run, Train
 from treadle.contracts.callback import Callback
@@ -102,7 +102,7 @@ def plain(value: Any, expected: Type, folder: Path | None, key: str) -> Any:
         raise Refused(f"{key}: conf({name}) needs its settings, if only none: conf({name})().")
     if hasattr(value, "__array__"):
         return plain(value.tolist(), expected, folder, key)
-    if hasattr(value, "__qualname__"):
+    if hasattr(value, "__qualname__"):  # The string below is in users' hashes: never change it.
         return {TARGET: "treadle.config.sources.locate", "path": import_path(value)}
     name = type(value).__name__
     raise Refused(f"{key}: a {name} can't be recorded in a config. Write conf({name})(...).")
@@ -118,7 +118,9 @@ def import_path(target: Any) -> str:
             "Define it at the top level of a file."
         )
     in_recipe = module is sys.modules.get(sources.MODULE)
-    return f"{sources.MODULE if in_recipe else target.__module__}.{target.__qualname__}"
+    return stored_path(
+        f"{sources.MODULE if in_recipe else target.__module__}.{target.__qualname__}"
+    )
 
 
 def _from_dataclass(value: Any, expected: Type, folder: Path | None, key: str) -> Any:

@@ -10,8 +10,8 @@ from treadle.contracts.component import Component
 
 if TYPE_CHECKING:
     from treadle.loop.context import Context
-    from treadle.plan import Plan
-    from treadle.runs.folder import RunFolder
+    from treadle.plan.plan import Plan
+    from treadle.store.folder import RunFolder
 
 
 class Callback(Component):

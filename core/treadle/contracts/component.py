@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
-    from treadle.plan import Plan
+    from treadle.plan.plan import Plan
 
 API_VERSION = 1
 

@@ -14,10 +14,10 @@ from treadle.contracts.component import Component
 from treadle.errors import Refused
 
 if TYPE_CHECKING:
-    from treadle.doctor.examination import Examination
-    from treadle.hardware import Hardware
-    from treadle.job import Job
-    from treadle.runs.folder import RunFolder
+    from treadle.contracts.hardware import Hardware
+    from treadle.job.job import Job
+    from treadle.store.folder import RunFolder
+    from treadle_tools.doctor.examination import Examination
 
 
 @dataclass(kw_only=True)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from treadle.nn import Batch, Root, Shard
-    from treadle.plan import Plan
+    from treadle.plan.plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from treadle.console import log
-from treadle.runs import rows
+from treadle.store import rows
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
     from treadle.contracts.strategy import Engine
     from treadle.loop.trainer import Trainer
-    from treadle.plan import Plan
-    from treadle.runs.folder import RunFolder
+    from treadle.plan.plan import Plan
+    from treadle.store.folder import RunFolder
 
 
 @dataclass(kw_only=True)

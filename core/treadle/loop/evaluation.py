@@ -12,8 +12,8 @@ import torch
 from treadle.contracts.dataset import Samples
 from treadle.contracts.strategy import Engine
 from treadle.loop.feed import Feed
-from treadle.loop.peers import Peers
-from treadle.plan import Plan
+from treadle.plan.plan import Plan
+from treadle.ranks.peers import Peers
 
 
 @dataclass(frozen=True)

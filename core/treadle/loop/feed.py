@@ -14,7 +14,7 @@ import torch
 from treadle.contracts.dataset import Samples
 from treadle.contracts.objective import Example
 from treadle.nn import Batch
-from treadle.plan import Plan
+from treadle.plan.plan import Plan
 
 _AHEAD = 2
 

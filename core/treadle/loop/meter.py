@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from treadle.plan import Plan
+from treadle.plan.plan import Plan
 
 
 class Meter:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from treadle.checkpoints.catalog import Damaged, SavedCheckpoint, parent_checkpoint
-from treadle.checkpoints.reading import SavedState, TensorFiles
 from treadle.console import log
 from treadle.errors import Refused
 from treadle.loop import weights
 from treadle.loop.saver import callback_kinds
-from treadle.runs import rows
+from treadle.store import rows
+from treadle.store.checkpoints.catalog import Damaged, SavedCheckpoint, parent_checkpoint
+from treadle.store.checkpoints.reading import SavedState, TensorFiles
 
 if TYPE_CHECKING:
     from treadle.loop.trainer import Trainer

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.contracts.strategy import Engine
-from treadle.plan import Plan
+from treadle.plan.plan import Plan
 
 
 def draw(

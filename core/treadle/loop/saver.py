@@ -8,16 +8,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from treadle.checkpoints import state
-from treadle.checkpoints.writing import Files, Writer, staged_size
 from treadle.errors import Failed, Refused
 from treadle.loop.weights import shards_of
 from treadle.nn import Shard
-from treadle.runs import rows
+from treadle.store import rows
+from treadle.store.checkpoints import state
+from treadle.store.checkpoints.writing import Files, Writer, staged_size
 
 if TYPE_CHECKING:
     from treadle.loop.trainer import Trainer
-    from treadle.plan import Plan
+    from treadle.plan.plan import Plan
 
 T = TypeVar("T")
 

@@ -15,19 +15,21 @@ from torch import Tensor
 from treadle.console import log
 from treadle.contracts.optimizer import Update
 from treadle.errors import Failed
-from treadle.loop import signals, weights
+from treadle.loop import weights
 from treadle.loop.context import Context
 from treadle.loop.evaluation import evaluate
 from treadle.loop.feed import Feed, Share
 from treadle.loop.meter import Meter
-from treadle.loop.peers import Peers
 from treadle.loop.restore import restore
 from treadle.loop.saver import Saver
-from treadle.loop.watchdog import Watchdog
-from treadle.plan import Plan
-from treadle.runs import manifest, rows
-from treadle.runs.folder import RunFolder
-from treadle.runs.lease import Lease
+from treadle.plan import manifest
+from treadle.plan.plan import Plan
+from treadle.ranks import signals
+from treadle.ranks.peers import Peers
+from treadle.ranks.watchdog import Watchdog
+from treadle.store import rows
+from treadle.store.folder import RunFolder
+from treadle.store.lease import Lease
 
 
 class Trainer:

@@ -15,7 +15,7 @@ from treadle.contracts.model import Weights
 from treadle.contracts.strategy import Engine
 from treadle.errors import Refused
 from treadle.nn import Network, Root, Shard
-from treadle.plan import Plan
+from treadle.plan.plan import Plan
 
 _BYTES_IN_FLIGHT = 6 << 30
 

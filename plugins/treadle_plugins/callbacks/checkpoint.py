@@ -62,7 +62,7 @@ class Checkpoint(Callback):
                 checkpoint.drop_state()
 
     def check(self, plan: Plan) -> Iterator[Finding]:
-        key = next(f"callbacks.{name}" for name, own in plan.callbacks.items() if own is self)
+        key = plan.key_of(self)
         if self.every and plan.steps is not None and self.every > plan.steps:
             message = f"{self.every} never comes in a run of {plan.steps} steps."
             yield Finding(

@@ -31,7 +31,7 @@ class EarlyStop(Callback):
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         if problem := plan.unknown_metric(self.metric):
-            key = next(f"callbacks.{name}" for name, own in plan.callbacks.items() if own is self)
+            key = plan.key_of(self)
             yield Finding("error", f"{key}.metric", problem)
 
     def on_log(self, ctx: Context) -> None:

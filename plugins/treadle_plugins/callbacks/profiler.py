@@ -30,7 +30,7 @@ class Profiler(Callback):
     """Record each operator's Python stack, which makes the trace much larger."""
 
     def check(self, plan: Plan) -> Iterator[Finding]:
-        key = next(f"callbacks.{name}" for name, own in plan.callbacks.items() if own is self)
+        key = plan.key_of(self)
         if plan.steps is not None and self.skip >= plan.steps:
             message = f"a run of {plan.steps} steps ends before anything is recorded."
             yield Finding("warning", f"{key}.skip", message, f"{key}.skip={plan.steps // 2}")

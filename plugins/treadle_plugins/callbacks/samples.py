@@ -33,7 +33,7 @@ class Samples(Callback):
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         if not plan.network.structure.causal:
-            key = next(f"callbacks.{name}" for name, own in plan.callbacks.items() if own is self)
+            key = plan.key_of(self)
             yield Finding(
                 "warning", key, "an encoder can't continue text, so there are no samples."
             )

@@ -54,7 +54,7 @@ class WandB(Callback):
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         if self.project and (len(self.project) > 128 or re.search(r"[/\\#?%:]", self.project)):
-            key = next(f"callbacks.{name}" for name, own in plan.callbacks.items() if own is self)
+            key = plan.key_of(self)
             message = f"'{self.project}' must have at most 128 characters, and none of / \\ # ? % :"
             yield Finding("error", f"{key}.project", message)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from treadle import Job
 from treadle_plugins.launchers.processes import Outcome, describe_failure, run_ranks
@@ -31,7 +31,7 @@ def run_stages(job: Job, start: Start, restarts: int, only: Collection[str] | No
     return 0
 
 
-def run_alone(job: Job, stage: Literal["prepare", "train", "eval", "export"]) -> int:
+def run_alone(job: Job, stage: str) -> int:
     """Run a stage that is one process. The caller holds the run."""
     if status := run_ranks(job.command(stage), 1, job.environment()).status:
         job.mark_failed(f"The {stage} stage ended with status {status}.")

@@ -9,8 +9,8 @@ import pytest
 import forked
 from clusters import needs_slurm, until
 from treadle import Config, Job, Refused, RunFolder
-from treadle.api import launch
-from treadle.runs import scheduled
+from treadle.job.api import launch
+from treadle.store import scheduled
 from treadle_plugins.launchers.slurm import commands
 from treadle_plugins.launchers.slurm.scripts import seconds_in
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from treadle_plugins.models import feed_forward_ops
+from treadle_plugins.models.kernels import feed_forward_ops
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from treadle_plugins.models import llama_ops
+from treadle_plugins.models.kernels import llama_ops
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from treadle_plugins.models import norm_ops
+from treadle_plugins.models.kernels import norm_ops
 
 
 @pytest.mark.gpu

@@ -7,10 +7,10 @@ import torch
 
 import hf_models as hf
 import tiny
-from treadle.inference.exporting import export
-from treadle.inference.trained import Trained
 from treadle.loop.feed import Feed
 from treadle.testing import run
+from treadle_tools.inference.exporting import export
+from treadle_tools.inference.trained import Trained
 
 SMALL = ["model.layers=2", "model.width=32", "model.heads=4"]
 

@@ -7,7 +7,7 @@ import torch
 
 import tiny
 from treadle import Config, Plan
-from treadle.preflight.memory import saved_per_token
+from treadle.plan.memory import saved_per_token
 from treadle_plugins.strategies import blocks
 
 SEQUENCES, TOKENS, WIDTH = 3, 11, 128

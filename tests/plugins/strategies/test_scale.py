@@ -19,8 +19,8 @@ def build_one_rank(overrides, vocabulary, rank, ranks, with_storage, result):
     import torch
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from treadle.checkpoints.state import flatten
     from treadle.loop.weights import build_engine
+    from treadle.store.checkpoints.state import flatten
     from treadle_plugins.strategies.slots import Slot
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)

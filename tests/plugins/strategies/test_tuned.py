@@ -6,8 +6,8 @@ import torch
 import tiny
 from treadle import Config, Example, Hardware, Plan
 from treadle.loop import weights
-from treadle.loop.peers import Peers
 from treadle.nn import Batch
+from treadle.ranks.peers import Peers
 from treadle.testing import run
 
 SHAPE = ["model.layers=2", "model.width=128", "model.heads=4", "train.seq_len=128"]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import Field
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("treadle")
 
 _TASK = ["-P", "-m", "treadle_plugins.launchers.slurm.task"]
-_JOBS = ("shards", "prepare", "train", "eval", "export")
+_Needs: TypeAlias = Literal["cpus", "an array", "one gpu", "all nodes"]
 _ABOUT_GPUS = re.compile(r"gres.*|gpu.*|.*-per-gpu")
 _RESERVED = {
     "nodes": "Use launcher.nodes.",
@@ -108,6 +108,11 @@ class Slurm(Launcher):
     def check(self, plan: Plan) -> Iterator[Finding]:
         yield from self._mistakes()
         output_pattern(plan.config.dir, "")
+        if "shards" in plan.run.stages:
+            message = (
+                "'shards' is the name of Slurm's job array. Write the stage as PACKAGE:shards."
+            )
+            yield Finding("error", "run.stages", message)
 
     def launch(self, job: Job) -> int:
         self._refuse_to_submit(job.dry_run)
@@ -127,7 +132,7 @@ class Slurm(Launcher):
             job.record()
             job.config.cache.mkdir(parents=True, exist_ok=True)
             (home := job.folder.path / "slurm").mkdir(exist_ok=True)
-            paths = [home / f"{script.name}.sbatch" for script in scripts]
+            paths = [home / f"{_word(script.name)}.sbatch" for script in scripts]
             for path, text in zip(paths, texts, strict=True):
                 path.write_text(text, encoding="utf-8")
             if job.dry_run:
@@ -151,7 +156,7 @@ class Slurm(Launcher):
         self._refuse_to_submit(dry_run=False)
         shape = [f"launcher.nodes={self.nodes}", f"launcher.devices={self._devices}"]
         folder, command = examination.elsewhere(["launcher=external", *shape])
-        script = self._script("doctor", folder, folder, examination.cache, command[1:])
+        script = self._script("doctor", "all nodes", folder, folder, examination.cache, command[1:])
         script = dataclasses.replace(script, options={"time": 15, **script.options})
         (path := folder / "doctor.sbatch").write_text(script.text(), encoding="utf-8")
         number = commands.submit(path, script.options)
@@ -179,31 +184,47 @@ class Slurm(Launcher):
 
     @classmethod
     def logs(cls, folder: RunFolder) -> list[Path]:
-        return [file for name in _JOBS for file in sorted(folder.logs.glob(f"slurm-{name}*.log"))]
+        names = ["shards", "prepare", "train", *folder.status().get("stages", [])]
+        names += [job["stage"] for job in Submission(folder).jobs]
+        patterns = [f"slurm-{_word(name)}.log" for name in dict.fromkeys(names)]
+        patterns[0] = "slurm-shards*.log"
+        return [file for pattern in patterns for file in sorted(folder.logs.glob(pattern))]
 
     @property
     def _devices(self) -> int:
         return 1 if self.devices == "auto" else self.devices
 
     def _scripts(self, job: Job) -> list[Script]:
-        names: list[str] = [*job.remaining_stages()]
+        run, stages = job.folder.path, job.remaining_stages()
+
+        def script(name: str, stage: str, needs: _Needs) -> Script:
+            command = [*_TASK, stage, str(run)]
+            return self._script(name, needs, run, job.folder.logs, job.config.cache, command)
+
+        scripts = []
         prepared = job.folder.prepared()
         ready = prepared is not None and all(Path(s.path).exists() for s in prepared.stores)
-        if not ready and (names or "train" not in job.config.run.stages):
-            names = ["shards"] * (self.prepare_shards > 1) + ["prepare", *names]
-        run, scripts = job.folder.path, []
-        for name in names:
-            command = [*_TASK, "prepare" if name == "shards" else name, str(run)]
-            scripts.append(self._script(name, run, job.folder.logs, job.config.cache, command))
+        if not ready and (stages or "train" not in job.config.run.stages):
+            if self.prepare_shards > 1:
+                scripts.append(script("shards", "prepare", "an array"))
+            scripts.append(script("prepare", "prepare", "cpus"))
+        for stage in stages:
+            if stage == "train":
+                scripts.append(script(stage, stage, "all nodes"))
+            else:
+                needs_gpu = job.plan.stages[stage].needs_gpu
+                scripts.append(script(stage, stage, "one gpu" if needs_gpu else "cpus"))
         return scripts
 
-    def _script(self, name: str, run: Path, logs: Path, cache: Path, command: list[str]) -> Script:
-        whole = name in ("train", "doctor")
-        gpus = whole or name == "eval"
+    def _script(
+        self, name: str, needs: _Needs, run: Path, logs: Path, cache: Path, command: list[str]
+    ) -> Script:
+        whole = needs == "all nodes"
+        gpus = whole or needs == "one gpu"
         given, node = self._given(gpus), self._node(gpus)
         devices = self._devices if whole else 1
         own: dict[str, str | int | bool | None] = {
-            "job-name": re.sub(r"[^\w.-]", "_", f"{run.name[-60:]}-{name}", flags=re.ASCII),
+            "job-name": _word(f"{run.name[-60:]}-{name}"),
             "nodes": self.nodes if whole else 1,
             "ntasks-per-node": 1,
         }
@@ -216,13 +237,15 @@ class Slurm(Launcher):
             own["cpus-per-task"] = max(devices, min(16, node.cpus // 2 if node else 8))
         if "cpus-per-gpu" in given:
             del own["cpus-per-task"]
-        if name == "shards":
+        log_name = f"slurm-{_word(name)}.log"
+        if needs == "an array":
             own["array"] = f"0-{self.prepare_shards - 1}"
+            log_name = f"slurm-{name}-%a.log"
         if name == "train":
             own |= {"signal": f"B:USR1@{self.warn_before}", "requeue": True}
         own |= {
             "chdir": plain(str(Path.cwd()), "the working directory"),
-            "output": output_pattern(logs, f"slurm-{name}{'-%a' * (name == 'shards')}.log"),
+            "output": output_pattern(logs, log_name),
             "open-mode": "append",
             "kill-on-invalid-dep": "yes",
         }
@@ -295,6 +318,11 @@ class Slurm(Launcher):
                 "launcher: sbatch is not on the PATH. Run this on the cluster's login node, or "
                 "add --dry-run to only write the scripts."
             )
+
+
+def _word(name: str) -> str:
+    """`name`, fit for a job or a file."""
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
 def _spelled(options: Options) -> dict[str, str | int | bool | None]:

@@ -45,7 +45,7 @@ def _run_single(job: Job, stage: str, shard: str | None) -> int:
             job.prepare()
             job.record()
             return 0
-        return run_alone(job, "eval" if stage == "eval" else "export")
+        return run_alone(job, stage)
 
 
 def _train(job: Job) -> int:

@@ -1,0 +1,1 @@
+"""A run from its launcher down to the start of each process."""

@@ -1,0 +1,36 @@
+"""`treadle train`, from Python."""
+
+from collections.abc import Sequence
+
+from treadle.config import sources
+from treadle.config.resolved import Config, RecipeLike
+from treadle.console import log, show_messages
+from treadle.errors import Failed
+from treadle.job.job import Job
+from treadle.plan.preflight import preflight
+from treadle.store.folder import RunFolder
+
+
+def train(recipe: RecipeLike, overrides: Sequence[str] = ()) -> RunFolder:
+    """Check, prepare, and train or resume. `recipe` is a `Recipe`, a file or a registered name.
+
+    Raises `Refused` on bad input, and `Failed` if the run fails or is stopped by a signal.
+    """
+    if sources.loading.definitions_only:
+        raise sources.EnoughLoaded
+    show_messages()
+    job = Job(Config.resolve(recipe, overrides))
+    if status := launch(job):
+        error = Failed(f"The run in {job.folder.path} ended with status {status}.")
+        error.exit_status = status
+        raise error
+    return job.folder
+
+
+def launch(job: Job) -> int:
+    launcher = job.plan.launcher
+    if launcher.replica() is None:
+        job.check()
+        if job.dry_run or launcher.submits:  # Otherwise the ranks say what they do in a moment.
+            log.info(preflight().describe(job.plan))
+    return launcher.launch(job)

@@ -1,0 +1,89 @@
+"""manifest.json: which run a folder holds, and what it was made with.
+
+Nothing is taken from the environment's variables, so that a run folder can be shared.
+"""
+
+from __future__ import annotations
+
+import datetime
+import platform
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.config.keys import operational_keys
+from treadle.console import log
+from treadle.plan import git, software
+from treadle.store.files import write_json
+from treadle.store.folder import FORMAT, RunFolder
+
+if TYPE_CHECKING:
+    from treadle.plan.plan import Plan
+
+
+def record(folder: RunFolder, plan: Plan, fingerprints: dict[str, str]) -> None:
+    """Create the manifest, or add what is now known. Fingerprints are empty before `prepare`."""
+    manifest = folder.manifest() or {
+        "format": FORMAT,
+        "id": uuid.uuid4().hex[:12],
+        "created": _now(),
+        "identity": plan.config.identity,
+        "operational": operational_keys(plan.config.tree),
+        "fingerprints": {},
+        "versions": software.versions(plan),
+        "plugins": software.plugins(plan),
+        "code": software.code(plan),
+        "git": _git_state(plan),
+        "attempts": [],
+    }
+    manifest["fingerprints"] |= fingerprints
+    write_json(folder.path / "manifest.json", manifest)
+
+
+def record_attempt(folder: RunFolder, plan: Plan, step: int) -> None:
+    """Note that ranks have started or resumed training from `step`, and report changed code."""
+    import torch
+
+    manifest = folder.manifest()
+    hardware: dict[str, Any] = {"kind": plan.hardware.kind, "name": plan.hardware.name}
+    hardware |= {"memory": plan.hardware.memory, "nodes": plan.shape[0], "devices": plan.shape[1]}
+    if plan.hardware.kind == "cuda":
+        hardware |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    else:
+        hardware["instructions"] = torch.backends.cpu.get_cpu_capability()
+    attempt = {
+        "time": _now(),
+        "step": step,
+        "host": platform.node(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "hardware": hardware,
+        "layout": str(plan.layout),
+        "micro_batch": plan.micro_batch,
+        "precision": plan.precision,
+        "compile": plan.compile,
+        "threads": torch.get_num_threads(),
+        "versions": software.versions(plan),
+        "code": software.code(plan),
+    }
+    earlier = [manifest, *manifest["attempts"]]
+    if manifest["attempts"]:
+        last = next((each["git"] for each in reversed(earlier) if "git" in each), None)
+        if (now := _git_state(plan)) not in (last, None):
+            attempt["git"] = now
+    if changed := software.changes(earlier[-1], attempt):
+        since = "last started" if manifest["attempts"] else "was created"
+        log.warning(f"Changed since this run {since}: {', '.join(changed)}.")
+    manifest.setdefault("hardware", hardware)
+    manifest["attempts"].append(attempt)
+    write_json(folder.path / "manifest.json", manifest)
+
+
+def _git_state(plan: Plan) -> dict[str, Any] | None:
+    """Of the recipe file's checkout. An installed recipe has the working directory's instead."""
+    file = plan.config.source.file
+    is_own = file is not None and not {"site-packages", "dist-packages"} & {*Path(file).parts}
+    return git.state(Path(file).parent if file and is_own else Path.cwd())
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")

@@ -1,0 +1,237 @@
+"""A config's components, built, and the numbers that follow from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from treadle.contracts.component import Component
+from treadle.contracts.hardware import Hardware
+from treadle.errors import Refused, did_you_mean
+from treadle.plan.stages import later_stages
+
+if TYPE_CHECKING:
+    from treadle.config.resolved import Config
+    from treadle.config.settings import Run, Train
+    from treadle.contracts.callback import Callback
+    from treadle.contracts.dataset import Dataset, Prepared, Samples, Split
+    from treadle.contracts.launcher import Launcher
+    from treadle.contracts.model import Model
+    from treadle.contracts.objective import Objective
+    from treadle.contracts.optimizer import Optimizer
+    from treadle.contracts.schedule import Schedule
+    from treadle.contracts.stage import Stage
+    from treadle.contracts.strategy import Layout, Strategy
+    from treadle.contracts.tokenizer import Codec, Tokenizer
+    from treadle.nn import Network
+    from treadle.plan.memory import Memory
+    from treadle.store.folder import RunFolder
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Plan:
+    """What a run will do. Properties are worked out on first use, and resolve each `auto`."""
+
+    config: Config
+    data: Dataset
+    tokenizer: Tokenizer
+    model: Model
+    objective: Objective
+    optimizer: Optimizer
+    schedule: Schedule
+    strategy: Strategy
+    launcher: Launcher
+    callbacks: Mapping[str, Callback]
+    train: Train
+    run: Run
+    codec: Codec | None = None
+    """Set once the data is prepared, as is `prepared`."""
+    prepared: Prepared | None = None
+    assumed_hardware: Hardware | None = None
+    assumed_shape: tuple[int, int] | None = None
+    assumed_vocab_size: int | None = None
+    """What preflight plans with when the tokenizer can't be read."""
+    assumed_network: Network | None = None
+    """Another plan's `network`, where it would be the same and is slow to build again."""
+
+    @classmethod
+    def of(cls, config: Config, **known: Any) -> Plan:
+        return cls(config=config, **{slot: config.build(slot) for slot in config.tree}, **known)
+
+    @classmethod
+    def open(cls, folder: RunFolder, config: Config | None = None) -> Plan:
+        """The plan of a prepared run on this machine, with the run's own tokenizer and model.
+
+        `config` stands in for the stored one. If its data differs, `prepared` is None.
+        """
+        if (prepared := folder.prepared()) is None:
+            raise Refused(f"{folder.path} has not been prepared, so it has no tokenizer yet.")
+        stored = folder.config()
+        config = config or stored
+        plan = cls.of(config, assumed_hardware=Hardware.detect())
+        return plan.replace(
+            codec=plan.tokenizer.load(folder.tokenizer),
+            model=plan.model.load(folder.path / "model"),
+            prepared=prepared if config.tree["data"] == stored.tree["data"] else None,
+        )
+
+    def replace(self, **changes: Any) -> Plan:
+        return dataclasses.replace(self, **changes)
+
+    def components(self) -> Iterator[tuple[str, Component]]:
+        """Every component with its key, nested ones too."""
+        for slot in self.config.tree:
+            yield from _components(slot, getattr(self, slot))
+
+    def key_of(self, component: Component) -> str:
+        """What overrides call one of this plan's components, such as `callbacks.checkpoint`."""
+        return next(key for key, known in self.components() if known is component)
+
+    @cached_property
+    def stages(self) -> Mapping[str, Stage]:
+        """The stages that follow `train`, by name, in the order in which they run."""
+        return later_stages(self.run.stages)
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        return self.assumed_hardware or self.launcher.hardware() or Hardware.detect()
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The number of nodes, and of ranks on each."""
+        return self.assumed_shape or self.launcher.shape(self.hardware)
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.strategy.layout(self)
+
+    @cached_property
+    def known_codec(self) -> Codec | None:
+        """The codec, even before the data is prepared, unless it is yet to be fitted on that."""
+        return self.codec or (None if self.tokenizer.fits else self.tokenizer.build(()))
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """An estimate until the data is prepared."""
+        if self.codec:
+            return self.codec.size
+        return self.assumed_vocab_size or self.tokenizer.estimate_size()
+
+    @cached_property
+    def network(self) -> Network:
+        """The network on the meta device, for its shapes and structure."""
+        if self.assumed_network is not None:
+            return self.assumed_network
+        return self.build_network()
+
+    def build_network(self) -> Network:
+        """A new network on the meta device, with its weights tied."""
+        import torch
+
+        vocab_size = self.vocab_size
+        with torch.device("meta"):
+            network = self.model.build(vocab_size, self.train.seq_len)
+        network.tie()
+        return network
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.network.parameters())
+
+    @property
+    def precision(self) -> Literal["fp32", "bf16", "fp8"]:
+        if self.train.precision != "auto":
+            return self.train.precision
+        needs_bf16 = self.optimizer.weight_precision == "bf16"
+        return "bf16" if needs_bf16 or self.hardware.capability >= (8, 0) else "fp32"
+
+    @property
+    def compile(self) -> bool:
+        return self.hardware.kind == "cuda" if self.train.compile == "auto" else self.train.compile
+
+    @property
+    def rank_batch(self) -> int:
+        """The sequences that each rank runs in a step."""
+        return math.ceil(self.train.global_batch / self.layout.data_ranks)
+
+    @cached_property
+    def micro_batch(self) -> int:
+        """The sequences in each micro-batch: at most `train.micro_batch`, and evened out."""
+        from treadle.plan.memory import best_micro_batch
+
+        most = self.train.micro_batch
+        most = best_micro_batch(self) if most == "auto" else most
+        return math.ceil(self.rank_batch / math.ceil(self.rank_batch / most))
+
+    def memory(self, micro_batch: int | None = None) -> Memory:
+        """An estimate of each rank's peak memory."""
+        from treadle.plan.memory import estimate
+
+        return estimate(self, micro_batch or self.micro_batch)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.train.global_batch * self.train.seq_len
+
+    @cached_property
+    def steps(self) -> int | None:
+        """The length of the run. Given in epochs, it is unknown until the data is prepared."""
+        if self.train.tokens is not None:
+            return math.ceil(self.train.tokens / self.step_tokens)
+        if self.train.epochs is not None and self.prepared is not None:
+            samples = self.train.epochs * len(self.samples("train"))
+            return max(1, math.ceil(samples / self.train.global_batch))
+        return self.train.steps
+
+    @property
+    def eval_every(self) -> int:
+        """Steps between validations, or 0 for none between the first and the last."""
+        if self.train.eval_every is not None:
+            return self.train.eval_every
+        return max((self.steps or 0) // 10, self.train.log_every)
+
+    def unknown_metric(self, name: str) -> str | None:
+        """Why this run won't record a metric called `name`, or None if it may."""
+        own = ("loss", "grad_norm", "lr", "tokens", *self.network.structure.metrics)
+        known = {f"train/{metric}" for metric in own}
+        known |= {"perf/tokens_per_s", "perf/mfu", "perf/peak_gib"}
+        known |= {metric for hooks in self.callbacks.values() for metric in hooks.metric_names()}
+        if self.train.eval_tokens != 0:
+            sources = (
+                self.samples("validation").sources() if self.prepared else [name.split("/")[-1]]
+            )
+            for metric in ("val/loss", "val/bits_per_byte"):
+                known |= {metric, *(f"{metric}/{source}" for source in sources)}
+        return (
+            None if name in known else f"no metric is called '{name}'. {did_you_mean(name, known)}"
+        )
+
+    def samples(self, split: Split) -> Samples:
+        """A split of the prepared data. Only the training split's order depends on the seed."""
+        assert self.prepared is not None and self.codec is not None, "the data isn't prepared yet"
+        window = self.objective.window(self.train.seq_len)
+        seed = self.run.seed if split == "train" else 0
+        return self.data.open(self.prepared, self.codec, split, window, seed)
+
+
+def _components(key: str, value: object) -> Iterator[tuple[str, Component]]:
+    if isinstance(value, Component):
+        yield key, value
+    children: Any = ()
+    if isinstance(value, Mapping):
+        children = value.items()
+    elif isinstance(value, list | tuple):
+        children = enumerate(value)
+    elif isinstance(value, Component) or dataclasses.is_dataclass(value):
+        children = getattr(value, "__dict__", {}).items()
+    for name, child in list(children):
+        if not str(name).startswith("_"):
+            yield from _components(f"{key}.{name}", child)

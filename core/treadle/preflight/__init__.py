@@ -1,1 +1,0 @@
-"""Finds mistakes, and estimates costs, before any rank starts."""

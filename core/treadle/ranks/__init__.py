@@ -1,0 +1,1 @@
+"""What keeps the processes of a run together: collectives, signals and the watchdog."""

@@ -1,1 +1,0 @@
-"""Run folders: what is in one, and who may write to it."""

@@ -1,0 +1,113 @@
+"""The layout of a run folder. Reading one executes nothing."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from treadle.contracts.dataset import Prepared, StoreInfo
+from treadle.errors import Refused
+from treadle.store import rows
+from treadle.store.checkpoints.catalog import Checkpoints
+from treadle.store.files import write_json
+from treadle.store.lease import Lease
+
+if TYPE_CHECKING:
+    from treadle.config.resolved import Config
+
+FORMAT = 1
+
+State = Literal["created", "running", "stopped", "failed", "done"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def config(self) -> Config:
+        from treadle.config.resolved import Config
+
+        return Config.read(self.path)
+
+    def exists(self) -> bool:
+        return (self.path / "manifest.json").exists()
+
+    def manifest(self) -> dict[str, Any]:
+        manifest = self._read("manifest.json")
+        if not isinstance(version := manifest.get("format", FORMAT), int):
+            raise Refused(f"{self.path / 'manifest.json'} is damaged: its format is {version!r}.")
+        if version > FORMAT:
+            raise Refused(f"{self.path} was written by a newer Treadle. Upgrade to open it.")
+        return manifest
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return rows.read(self.metrics_file)
+
+    def texts(self) -> list[dict[str, Any]]:
+        """What callbacks gave to `log_text`: rows of `step`, `name` and `text`."""
+        return rows.read(self.texts_file)
+
+    def status(self) -> dict[str, Any]:
+        """`state`, and once training has begun, `step`, `steps`, a `message` and `stages` done."""
+        return {"state": "created"} | self._read("status.json")
+
+    def state(self) -> State:
+        """As last recorded, except that a running run whose process is gone has failed."""
+        state: State = self.status()["state"]
+        return "failed" if state == "running" and not self.is_held() else state
+
+    def is_held(self) -> bool:
+        """Whether a live process is writing to it."""
+        return Lease.newest(self.path).is_live()
+
+    def has_done(self, stages: Iterable[str]) -> bool:
+        """Whether training and each later one of `stages` is complete."""
+        return {"train", *stages} - {"prepare"} <= set(self.status().get("stages", ()))
+
+    def update_status(self, **changes: Any) -> None:
+        write_json(self.path / "status.json", self.status() | changes)
+
+    def prepared(self) -> Prepared | None:
+        """The data that the ranks open, once it is prepared."""
+        if not (stored := self._read("data.json")):
+            return None
+        stores = tuple(StoreInfo(**store) for store in stored["stores"])
+        stored.update(stores=stores, notes=tuple(stored["notes"]))
+        return Prepared(**stored)
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def texts_file(self) -> Path:
+        return self.path / "texts.jsonl"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except ValueError as error:
+            raise Refused(f"{self.path / name} is damaged: {error}") from None
+        if not isinstance(value, dict):
+            raise Refused(f"{self.path / name} is damaged: it holds no JSON object.")
+        return value

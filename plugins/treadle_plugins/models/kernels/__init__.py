@@ -1,0 +1,1 @@
+"""Fused operations that the model families share. Each has a plain twin."""

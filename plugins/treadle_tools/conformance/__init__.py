@@ -1,0 +1,1 @@
+"""The conformance kit. Its public names are in `treadle.testing`."""

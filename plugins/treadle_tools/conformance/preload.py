@@ -1,0 +1,28 @@
+"""Imported by the server that ranks are forked from, so that each needn't import all this again."""
+
+import contextlib
+import gc
+import importlib
+import pkgutil
+
+import pydantic
+
+from treadle.config import registry
+from treadle.plan.software import installed_versions
+
+_modules = ["torch.distributed.fsdp", "torch.profiler", "treadle.loop.trainer", "treadle.job.rank"]
+for _plugin in registry.of_package("treadle"):
+    if _plugin.kind != "recipe":
+        _modules.append(_plugin.entry_point.module)
+    if _plugin.kind == "strategy":  # With the engines beside it.
+        _package = importlib.import_module(_plugin.entry_point.module.rpartition(".")[0])
+        _modules += [
+            m.name for m in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}.")
+        ]
+for _module in _modules:
+    with contextlib.suppress(Exception):  # A rank that needs it will say why.
+        importlib.import_module(_module)
+registry.forget()  # A rank may have a longer path.
+installed_versions()
+pydantic.TypeAdapter(list[int])
+gc.freeze()  # Or each rank's first collection would copy every page.

@@ -1,0 +1,117 @@
+"""Writes a trained model into a folder, and never over files that no export wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import filelock
+
+from treadle.config.tree import walk
+from treadle.errors import Refused
+from treadle.store.files import write_json
+from treadle_tools.inference.trained import Trained
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+RECORD = "treadle_export.json"
+FORMAT = 1
+
+_DRAFT, _LOCK = ".treadle-export-unfinished", ".treadle-export-lock"
+_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def export(trained: Trained, out: Path, dtype: str | None = None) -> list[str]:
+    """Returns the names written. An earlier export is replaced, and files added to it are kept."""
+    _earlier_files(out)
+    if any(_is_path(value, out) for value in walk(trained.plan.config.tree["model"])):
+        raise Refused(f"{out} holds the model that this run began with. Choose another folder.")
+    import torch
+
+    read = trained.weights()
+    parameters = dict(trained.plan.network.named_parameters())
+    saved_type = trained.plan.optimizer.weight_precision if trained.checkpoint else "fp32"
+    wanted = getattr(torch, _TYPES[dtype or saved_type])
+
+    def weights(name: str) -> Tensor | None:
+        tensor = read(name)
+        if tensor is None or name not in parameters:
+            return tensor
+        if wanted == torch.float16 and tensor.abs().max() > torch.finfo(wanted).max:
+            raise Refused(f"--dtype: {name} has values too large for fp16. Use bf16.")
+        return tensor.to(wanted)
+
+    with _draft(out) as draft:
+        earlier = _earlier_files(out)
+        trained.plan.model.export(trained.plan.network, weights, trained.codec, draft)
+        names = sorted(entry.name for entry in draft.iterdir())
+        for name in names:
+            if name not in earlier and (out / name).exists():
+                raise Refused(f"{out / name} is not from an export. Move it, or export elsewhere.")
+        record = {"format": FORMAT, "run": trained.folder.path.name, "step": trained.step}
+        # Listed before they move, so that an export which dies here can be run again.
+        write_json(out / RECORD, record | {"step": None, "files": sorted({*earlier, *names})})
+        for name in earlier:
+            _remove(out / name)
+        for name in names:
+            (draft / name).rename(out / name)
+        write_json(out / RECORD, record | {"files": names})
+    return names
+
+
+def _earlier_files(out: Path) -> list[str]:
+    """What an earlier export wrote in `out`. Any other folder must be empty."""
+    if not out.exists():
+        return []
+    if out.is_dir() and all(entry.name in (_DRAFT, _LOCK) for entry in out.iterdir()):
+        return []
+    try:
+        record: dict[str, Any] = json.loads((out / RECORD).read_bytes())
+        if record["format"] > FORMAT:
+            raise Refused(f"{out} was exported by a newer Treadle. Choose another folder.")
+        return [entry.name for entry in out.iterdir() if entry.name in list(record["files"])]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise Refused(
+            f"{out} exists and was not written by `treadle export`. Choose a new or empty folder."
+        ) from None
+
+
+@contextlib.contextmanager
+def _draft(out: Path) -> Iterator[Path]:
+    """A folder inside `out`, which may be the only writable place, or a mount of its own."""
+    is_new, lock = not out.exists(), filelock.FileLock(out / _LOCK)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise Refused(f"Another export is writing {out}. Wait for it to finish.") from None
+    except OSError as error:
+        raise Refused(f"Can't write in {out}: {error.strerror}. Choose another folder.") from None
+    try:
+        _remove(out / _DRAFT)
+        (out / _DRAFT).mkdir()
+        yield out / _DRAFT
+    finally:
+        _remove(out / _DRAFT)
+        _remove(out / _LOCK)
+        lock.release()
+        if is_new and not any(out.iterdir()):
+            out.rmdir()
+
+
+def _is_path(value: object, path: Path) -> bool:
+    return (
+        isinstance(value, str) and value.startswith("/") and Path(value).resolve() == path.resolve()
+    )
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,112 @@
+"""Loss, perplexity and bits per byte of a trained model."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.config import registry
+from treadle.config.tree import PLUGIN
+from treadle.console import log
+from treadle.contracts.dataset import Split, Workspace
+from treadle.errors import Refused
+from treadle.plan.plan import Plan
+from treadle.store.folder import RunFolder
+from treadle_tools.inference.trained import Trained
+
+_TOKENS_AT_ONCE = {"cuda": 16_384, "cpu": 1024}
+_READING = ("field", "format", "unit", "encoding", "skip_bad")
+
+
+def files_as_validation(folder: RunFolder, paths: Sequence[str]) -> list[str]:
+    """Overrides that make `paths` the whole validation split, read as the run read its files."""
+    tree = folder.config().tree
+    plugin, own = registry.default_for("data", tree), tree["data"]
+    kept = [key for key in _READING if own.get(PLUGIN) == plugin and own.get(key) is not None]
+    quoted = ",".join("'" + path.replace("'", "\\'") + "'" for path in paths)
+    settings = [f"data.{key}={json.dumps(own[key], ensure_ascii=False)}" for key in kept]
+    return [f"data={plugin}", f"data.paths=[{quoted}]", "data.split=0,100", *settings]
+
+
+def score(
+    trained: Trained, splits: Sequence[Split], tokens: int | None = None
+) -> dict[Split, dict[str, Any]]:
+    """Figures for each of `splits` that isn't empty, on all of it or on its first `tokens`."""
+    from treadle.loop.evaluation import evaluate
+    from treadle.loop.frozen import ForwardEngine, ForwardOnly
+    from treadle.ranks.peers import Peers
+
+    plan = _with_data(trained.plan, splits).replace(strategy=ForwardOnly())
+    if not (filled := {s: samples for s in splits if len(samples := plan.samples(s))}):
+        return {}
+    seq_len, most = plan.train.seq_len, plan.network.structure.max_positions
+    if most is not None and seq_len > most:
+        raise Refused(f"train.seq_len: {seq_len} is longer than the model's {most} positions.")
+    if plan.objective.causal != plan.network.structure.causal:
+        raise Refused("objective: it doesn't suit this model. Leave it as the run had it.")
+    if plan.train.micro_batch == "auto":
+        size = max(1, _TOKENS_AT_ONCE[plan.hardware.kind] // seq_len)
+        plan = plan.replace(train=dataclasses.replace(plan.train, micro_batch=size))
+    engine, peers = ForwardEngine.of(plan, trained.weights()), Peers.alone(plan.hardware.kind)
+    results = {}
+    for split, samples in filled.items():
+        count = min(len(samples), math.ceil(tokens / seq_len)) if tokens else len(samples)
+        log.info(f"Evaluating step {trained.step:,} on {count:,} sequences of {seq_len:,} tokens.")
+        results[split] = _figures(evaluate(plan, engine, peers, samples, tokens, split))
+    return results
+
+
+def describe(title: str, figures: dict[str, Any]) -> str:
+    """A line for the whole, and one for each source."""
+    lines = []
+    for label, found in ((title, figures), *((f"  {n}", f) for n, f in figures["sources"].items())):
+        forms = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f"}
+        parts = [
+            f"{name.replace('_', ' ')} {found[name]:{form}}"
+            for name, form in forms.items()
+            if found[name] is not None
+        ]
+        lines.append(f"{label}: {', '.join(parts) or 'no targets'}")
+    return "\n".join(lines)
+
+
+def _figures(metrics: dict[str, float]) -> dict[str, Any]:
+    """From `split/name` and `split/name/source` to nested figures, with perplexity."""
+    by_source: dict[str, dict[str, float | None]] = {"": {}}
+    for key, value in metrics.items():
+        name, _, source = key.partition("/")[2].partition("/")
+        by_source.setdefault(source, {})[name] = value
+    for source, found in by_source.items():
+        loss = found.get("loss")
+        by_source[source] = {
+            "loss": loss,
+            "perplexity": None if loss is None else math.exp(min(loss, 700)),
+            "bits_per_byte": found.get("bits_per_byte"),
+        }
+    return {**by_source.pop(""), "sources": by_source}
+
+
+def _with_data(plan: Plan, splits: Sequence[Split]) -> Plan:
+    """Prepares other data, or the run's own again if the cache has lost it."""
+    if plan.prepared is not None:
+        try:
+            for split in splits:
+                if len(samples := plan.samples(split)):
+                    samples[0]
+            return plan
+        except (Refused, OSError):
+            log.info("The run's prepared data is no longer in the cache, so it is prepared again.")
+    assert plan.codec is not None
+    plan.config.cache.mkdir(parents=True, exist_ok=True)
+    workspace = Workspace(cache=plan.config.cache, workers=os.cpu_count() or 1)
+    prepared = plan.data.prepare(plan.codec, workspace)
+    if plan.prepared is not None and prepared.fingerprint != plan.prepared.fingerprint:
+        raise Refused(
+            "data: it has changed since the run began, so its splits aren't the run's. Restore it, "
+            "or name files to evaluate on with --data."
+        )
+    return plan.replace(prepared=prepared)

@@ -1,0 +1,97 @@
+"""A run's model at one of its checkpoints, opened from the run folder alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from treadle.config.overrides import Override
+from treadle.errors import Refused
+from treadle.plan.plan import Plan
+from treadle.store.checkpoints.catalog import SavedCheckpoint, parent_checkpoint
+from treadle.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from treadle.contracts.model import Weights
+    from treadle.contracts.tokenizer import Codec
+
+_START = ("start", "0")
+_CHANGEABLE = ("data", "objective", "train", "run")
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: RunFolder
+    plan: Plan
+    """For one device of this machine, and without callbacks, which needn't be installed here."""
+    checkpoint: SavedCheckpoint | None
+    """None for the weights with which the run began, unless those were a parent's."""
+
+    @classmethod
+    def open(cls, folder: RunFolder, which: str, overrides: Sequence[str] = ()) -> Trained:
+        """`which` is `last`, `best`, `start` or a step."""
+        stored = folder.config()
+        config = replace(stored, tree=stored.tree | {"callbacks": {}})
+        for override in map(Override.parse, overrides):
+            if override.path[0] not in _CHANGEABLE:
+                raise Refused(
+                    f"{override.key}: a trained model is used as it is. Only keys of "
+                    f"{', '.join(_CHANGEABLE)} can be changed."
+                )
+        if overrides:
+            config = config.override(overrides)
+        checkpoint: SavedCheckpoint | None
+        if which not in _START:
+            checkpoint = _select(folder, which)
+        else:
+            checkpoint = parent_checkpoint(stored.run.parent) if stored.run.parent else None
+        plan = Plan.open(folder, config).replace(assumed_shape=(1, 1))
+        return cls(folder, plan, checkpoint)
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def codec(self) -> Codec:
+        assert self.plan.codec is not None
+        return self.plan.codec
+
+    def weights(self) -> Weights:
+        """Every tensor of the network, read or made when it is asked for."""
+        from treadle.loop.weights import initial_tensor
+
+        network = self.plan.network
+        if self.checkpoint:
+            given: Weights | None = self.checkpoint.weights()
+        else:
+            known = self.folder.manifest().get("fingerprints", {}).get("weights")
+            if known and known != self.plan.model.prepare(self.codec):
+                raise Refused(f"The starting weights have changed since {self.folder.path} began.")
+            given = self.plan.model.starting_weights(network, self.codec)
+        declared = network.named_tensors()
+
+        def read(name: str) -> Tensor:
+            tensor = given(name) if given else None
+            if tensor is None and not self.checkpoint:
+                return initial_tensor(network, name, declared[name], self.plan.run.seed)
+            if tensor is None or tensor.shape != declared[name].shape:
+                raise Refused(
+                    f"model: it has changed since {self.folder.path} was trained. The run has no "
+                    f"'{name}' of the shape {tuple(declared[name].shape)}."
+                )
+            return tensor
+
+        return read
+
+
+def _select(folder: RunFolder, which: str) -> SavedCheckpoint:
+    """`best` is by the metric for which the run kept its checkpoints."""
+    callbacks = folder.config().tree["callbacks"].values()
+    keeper: dict[str, str] = next((own for own in callbacks if "keep_best" in own), {})
+    return folder.checkpoints.select(
+        which, keeper.get("metric", "val/loss"), keeper.get("mode", "min")
+    )

@@ -1,0 +1,1 @@
+"""Finds a plan's mistakes before any rank starts."""

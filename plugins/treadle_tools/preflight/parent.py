@@ -1,0 +1,54 @@
+"""Whether the checkpoint in `run.parent` can start this run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from treadle.config.keys import flatten, is_operational, is_under
+from treadle.contracts.component import Finding
+from treadle.store.checkpoints.catalog import Checkpoints, SavedCheckpoint, parent_checkpoint
+from treadle.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from treadle.plan.plan import Plan
+
+
+def fits(plan: Plan) -> Iterator[Finding]:
+    if plan.run.parent is None or Checkpoints(plan.config.dir / "checkpoints").list():
+        return
+    parent = parent_checkpoint(plan.run.parent)
+    if plan.steps is not None and plan.steps <= parent.step:
+        message = f"the run goes on from its parent's step {parent.step}, so it must be longer."
+        yield Finding("error", "train.steps", message, f"train.steps={2 * parent.step}")
+    if (codec := plan.known_codec) is None:
+        return  # The vocabulary is unknown until the data is prepared.
+    if parent.manifest["fingerprints"]["tokenizer"] != codec.fingerprint():
+        yield Finding("error", "run.parent", "that run used another tokenizer.")
+        return
+    saved = parent.manifest["shapes"]
+    for name, parameter in plan.network.named_parameters():
+        if saved.get(name) != list(parameter.shape):
+            message = f"{name} is {saved.get(name, 'absent')} there, {list(parameter.shape)} here."
+            if changes := _changes(plan, parent, "model", "train.seq_len"):
+                message += f" It had {changes}."
+            yield Finding("error", "run.parent", f"that run has another model: {message}")
+            return
+    if changes := _changes(plan, parent, "model"):
+        message = f"its weights were trained with {changes}, and may not suit other values."
+        yield Finding("warning", "run.parent", message)
+
+
+def _changes(plan: Plan, parent: SavedCheckpoint, *prefixes: str) -> str:
+    """The parent's values for the keys that differ, if its checkpoint still lies in its run."""
+    folder, tree = RunFolder(parent.path.parent.parent), plan.config.tree
+    if not folder.exists():
+        return ""
+    ours = flatten(tree)
+    return ", ".join(
+        f"{key}={'null' if value is None else value}"
+        for key, value in flatten(folder.config().tree).items()
+        if is_under(key, prefixes)
+        and ours.get(key, value) != value
+        and not is_operational(tree, key)
+    )

@@ -1,0 +1,72 @@
+"""Whether there is enough data: exactly once it is prepared, and by its size before that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from treadle.contracts.component import Finding
+
+if TYPE_CHECKING:
+    from treadle.plan.plan import Plan
+
+_MOST_EPOCHS = 4
+_FEWEST_VALIDATION_SEQUENCES = 8
+
+
+def epochs(plan: Plan) -> Mapping[str, float]:
+    """How often the run goes through each source. Empty if that can't be told yet."""
+    if plan.prepared is not None and plan.steps is not None:
+        return plan.samples("train").epochs(plan.steps * plan.train.global_batch)
+    sizes = _estimate(plan)
+    if plan.steps is None:
+        return dict.fromkeys(sizes, plan.train.epochs or 0) if len(sizes) == 1 else {}
+    tokens = plan.steps * plan.step_tokens
+    return {name: share * tokens / size for name, (share, size, _) in sizes.items() if size}
+
+
+def repetition(plan: Plan) -> Iterator[Finding]:
+    passes = epochs(plan)
+    if plan.steps is None or (plan.train.epochs and len(passes) == 1):
+        return  # So many were asked for.
+    for name, count in passes.items():
+        if count > _MOST_EPOCHS + 0.5:
+            source = "the data" if len(passes) == 1 else f"the source '{name}'"
+            message = (
+                f"the run goes through {source} {'' if plan.prepared else 'about '}{count:,.0f} "
+                f"times. Beyond {_MOST_EPOCHS} or so, a model memorises more than it learns."
+            )
+            fewer = f"train.steps={max(1, math.floor(plan.steps * _MOST_EPOCHS / count))}"
+            fix = f"train.epochs={_MOST_EPOCHS}" if len(passes) == 1 else fewer
+            yield Finding("warning", "data", message, fix)
+
+
+def splits(plan: Plan) -> Iterator[Finding]:
+    if plan.prepared is not None and not len(plan.samples("train")):
+        yield Finding("error", "data", "the training split is empty.")
+    sizes = _estimate(plan) if plan.prepared is None else {}
+    if sizes and not any(train for _, train, _ in sizes.values()):
+        yield Finding("error", "data", "there is no text to train on.")
+        return
+    if plan.train.eval_tokens == 0:
+        return
+    if plan.prepared is not None:
+        count, about = len(plan.samples("validation")), ""
+    elif sizes:
+        tokens = sum(validation for _, _, validation in sizes.values())
+        count, about = math.ceil(tokens / plan.train.seq_len), "about "
+    else:
+        return
+    fix = "data.split=90,10" if "split" in plan.config.tree["data"] else ""
+    if not count:
+        message = "the validation split is empty, so there is no val/loss."
+        yield Finding("warning", "data", message, fix)
+    elif count < _FEWEST_VALIDATION_SEQUENCES:
+        message = f"the validation split has only {about}{count} sequence(s), so val/loss is noisy."
+        yield Finding("warning", "data", message, fix)
+
+
+def _estimate(plan: Plan) -> Mapping[str, tuple[float, float, float]]:
+    vocabulary = plan.vocab_size
+    return plan.data.estimate(1.0 if vocabulary < 512 else 3.0 if vocabulary < 16_384 else 4.0)

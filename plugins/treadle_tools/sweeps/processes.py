@@ -1,0 +1,104 @@
+"""Each trial's process, forked from a server that has done the slow imports once."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Mapping
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from treadle import stage
+from treadle.config import registry, sources
+from treadle.config.resolved import Config
+from treadle.config.tree import PLUGIN
+from treadle.console import log, show_messages
+from treadle.errors import TreadleError
+from treadle.job.api import launch
+from treadle.job.job import Job
+from treadle.ranks import signals
+
+_PRELOADED = ["torch.distributed.fsdp", "torch._dynamo", "treadle.loop.trainer", __name__]
+
+
+def start(job: Job, environment: Mapping[str, str], log_file: Path) -> BaseProcess:
+    """Do what `treadle train` would, printing to `log_file`."""
+    context = multiprocessing.get_context("forkserver")
+    homes = {type(component).__module__ for _, component in job.plan.components()}
+    installed = {p.entry_point.module for kind in registry.KINDS for p in registry.plugins(kind)}
+    context.set_forkserver_preload([*_PRELOADED, *sorted(homes & installed)])
+    resource_tracker.ensure_running()  # Now, because starting it unblocks signals.
+    # The server inherits the block, and so outlives a signal that is sent to the whole group.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    plain = dataclasses.replace(job.config)  # Without what it has built, which may not pickle.
+    process = context.Process(target=_enter, args=(plain, {**os.environ, **environment}, log_file))
+    process.start()
+    return process
+
+
+def _enter(config: Config, environment: dict[str, str], log_file: Path) -> None:
+    gc.freeze()  # Or the first collection would copy every page of the server's.
+    descriptor = os.open(log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.environ.clear()
+    os.environ.update(environment)
+    threading.Thread(target=_die_with_sweep, name="sweep", daemon=True).start()
+    show_messages()
+    try:
+        signals.unblock()
+        if config.sources_in is not None:
+            sources.use_copy(config.source, config.sources_in)
+        job = Job(config)
+        status = _train_here(job) if _is_one_cpu_process(job) else launch(job)
+    except TreadleError as error:
+        log.error(str(error))
+        status = error.exit_status
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    stage.leave(status)
+
+
+def _die_with_sweep() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _is_one_cpu_process(job: Job) -> bool:
+    """Whether the default launcher would do no more than start one rank and wait for it."""
+    plan, tree = job.plan, job.config.tree
+    return (
+        tree["launcher"].get(PLUGIN) == registry.default_for("launcher", tree)
+        and not (plan.launcher.restarts or plan.launcher.env)
+        and (plan.hardware.kind, plan.world_size) == ("cpu", 1)
+        and job.remaining_stages() == ["train"]
+    )
+
+
+def _train_here(job: Job) -> int:
+    """Be that rank, which saves the seconds that a fresh one spends on imports."""
+    import torch
+
+    job.prepare()
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        torch.set_num_threads(int(threads))
+    with job.hold():
+        job.record()
+        os.environ.update(job.environment(), RANK="0", LOCAL_RANK="0")
+        os.environ.update(WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        status = stage.main(["train", str(job.folder.path)])
+        for error in job.rank_errors():
+            log.error(error.text)
+            job.mark_failed(error.text.splitlines()[-1])
+    return status

@@ -1,0 +1,184 @@
+"""A sweep from its arguments to its ranked results."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Sequence
+
+from treadle.config.keys import is_under
+from treadle.config.recipe import Recipe
+from treadle.console import log
+from treadle.errors import Refused
+from treadle.plan.plan import Plan
+from treadle.store import lease
+from treadle.store.files import write_json, write_text
+from treadle_tools.sweeps import results, search
+from treadle_tools.sweeps.options import DEFAULT_TRIALS, MOST_TRIALS, Options
+from treadle_tools.sweeps.results import Result
+from treadle_tools.sweeps.runner import Runner
+from treadle_tools.sweeps.slots import Slots, cores, visible_gpus
+from treadle_tools.sweeps.space import Interval, Point, Space
+from treadle_tools.sweeps.trials import Trial, TrialMaker, distinct
+
+FORMAT = 1
+_SCHEDULED_AT_ONCE = 32
+_PROCESS = 2**29
+"""Bytes that a rank takes besides its tensors."""
+
+
+class Sweep:
+    """Making one checks every trial's settings, and writes nothing."""
+
+    def __init__(self, name: str, recipe: Recipe, lines: Sequence[str], options: Options) -> None:
+        self.name, self.options = name, options
+        self.space = space = Space.parse(recipe, lines)
+        self.total = _count(space, options)
+        self.maker = TrialMaker(name, space, options)
+        self.folder = self.maker.folder
+        self.slots = self._slots()
+        self._points = self._stored_points()
+        if options.locked:
+            from treadle.job.job import Job
+            from treadle_tools.provenance import lock
+
+            lock.enforce(Job(self.maker.example), name, swept=list(space.axes))
+        if options.metric == "val/loss" and any(is_under(k, ["tokenizer"]) for k in space.axes):
+            log.warning("Losses differ in kind between tokenizers. Try: --metric val/bits_per_byte")
+        points = [point for point in self._points if point in space][: self.total]
+        self._examples: list[Trial] = []
+        if options.method == "tpe":
+            search.import_optuna()
+            self._examples = [self.maker.make(point) for point in space.extremes()]
+            self.trials = [self._suggested(point) for point in points]
+            return
+        if options.method == "grid":
+            points = space.grid()
+        while len(points) < self.total and (
+            point := search.random_point(space, options.seed, len(points), points)
+        ):
+            points.append(point)
+        log.info(f"Checking {len(points):,} trials.")
+        self.trials = distinct([self.maker.make(point) for point in points])
+        self.total = len(self.trials)
+
+    def run(self) -> int:
+        """Run what is left, write the results, and return the signal that stopped it, or 0."""
+        begun = [trial for trial in self.trials if trial.job and trial.job.folder.exists()]
+        for trial in [self._examples[0], *begun] if self._examples else self.trials:
+            self.maker.prepare(trial)
+        with lease.hold(self.folder):
+            self._save_points()
+            runner = Runner(self.slots, self.folder / "logs", self.options.metric, self.total)
+            stopped_by = runner.run(self.trials, self._next)
+            self._write_results()
+        return stopped_by
+
+    def results(self) -> list[Result]:
+        """Best first."""
+        return results.ranked((t.result(self.options.metric) for t in self.trials), self.options)
+
+    def command(self, point: Point) -> str:
+        """What trains a point as a run of its own."""
+        lines = [line for line in self.space.overrides(point) if not line.startswith("run.dir=")]
+        return shlex.join(["treadle", "train", self.name, *lines])
+
+    def _next(self) -> Trial | None:
+        if len(self.trials) >= self.total:
+            return None
+        past = [trial.result(self.options.metric) for trial in self.trials]
+        if (point := search.tpe_point(self.space, self.options, self.total, past)) is None:
+            return None
+        self.trials.append(trial := self._suggested(point))
+        self._save_points()
+        return trial
+
+    def _suggested(self, point: Point) -> Trial:
+        """Values that are each valid may clash, which the search then learns to avoid."""
+        try:
+            return self.maker.make(point)
+        except Refused as error:
+            return Trial(point, None, str(error).splitlines()[-1])
+
+    def _slots(self) -> Slots:
+        plan, asked = Plan.of(self.maker.example), self.options.parallel
+        # The more trials that run at once, the less each suggestion knows.
+        useful = max(1, self.total // 4) if self.options.method == "tpe" else self.total
+        if plan.launcher.submits:
+            return Slots(asked or min(useful, _SCHEDULED_AT_ONCE))
+        if plan.hardware.kind == "cpu":
+            self.maker.make(self.space.extremes()[0])  # Only a sound plan has an estimate.
+            memory = plan.memory()
+            fitting = min(cores() // plan.world_size, memory.available // (memory.total + _PROCESS))
+            return Slots(min(asked or min(useful, max(1, fitting)), self.total))
+        count, each = plan.hardware.count, plan.world_size
+        if plan.launcher.devices == "auto" and "launcher.devices" not in self.space.axes:
+            each = self.maker.fewest_gpus(count // (asked or useful), count)
+            self.maker.extra.append(f"launcher.devices={each}")
+        crowded = asked is not None and asked * each > count
+        return Slots(asked or min(useful, count), visible_gpus(count), share_gpus=crowded)
+
+    def _stored_points(self) -> list[Point]:
+        file = self.folder / "sweep.json"
+        if not file.exists():
+            if self.folder.is_file() or any(self.folder.glob("[!.]*")):
+                raise Refused(f"run.dir: {self.folder} exists and is not a sweep. Choose another.")
+            return []
+        try:
+            stored = json.loads(file.read_bytes())
+            if stored["format"] > FORMAT:
+                raise Refused(f"{file} was written by a newer Treadle. Upgrade to open it.")
+            points = [{str(k): str(v) for k, v in point.items()} for point in stored["points"]]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Refused(
+                f"{file} is damaged. Move the sweep's folder away to start over."
+            ) from None
+        order = list(self.space.axes)
+        return [{k: p[k] for k in order} if p.keys() == {*order} else p for p in points]
+
+    def _save_points(self) -> None:
+        self._points += [trial.point for trial in self.trials if trial.point not in self._points]
+        runs = [str(trial.job.folder.path) for trial in self.trials if trial.job]
+        facts = {"recipe": self.name, "fixed": self.space.fixed, "method": self.options.method}
+        record = {"format": FORMAT, **facts, "points": self._points, "runs": runs}
+        write_json(self.folder / "sweep.json", record)
+
+    def _write_results(self) -> None:
+        from treadle_tools.reports.page import Ranking, write_page
+        from treadle_tools.reports.summary import Summary
+
+        if not (found := self.results()):
+            return
+        metric = self.options.metric
+        write_text(self.folder / "results.csv", results.to_csv(found, metric))
+        ranking = Ranking(
+            metric=metric,
+            rows=results.table(found, metric),
+            best=self.command(found[0].point) if found[0].state == "done" else None,
+            logarithmic={
+                k for k, a in self.space.axes.items() if isinstance(a, Interval) and a.log
+            },
+        )
+        runs = [Summary.read(r.folder.path) for r in found if r.folder and r.folder.exists()]
+        write_page(self.folder / "report.html", self.folder.name, runs, ranking)
+
+
+def _count(space: Space, options: Options) -> int:
+    if not space.axes:
+        raise Refused(
+            "There is nothing to sweep. Give a key several values, as in optimizer.lr=1e-3,3e-3. "
+            "For a key that takes a list, write [a,b],[c,d] or choice(a,b)."
+        )
+    if options.method == "grid":
+        for key in (key for key, axis in space.axes.items() if isinstance(axis, Interval)):
+            raise Refused(f"{key}: a grid can't cover an interval. Add --method random or tpe.")
+        if options.trials is not None:
+            raise Refused("--trials: a grid runs every combination. Add --method random or tpe.")
+    wanted = space.size if options.method == "grid" else options.trials or DEFAULT_TRIALS
+    count = int(min(space.size, wanted))
+    if count > MOST_TRIALS and not options.allow_large:
+        raise Refused(
+            f"This sweep has {count:,} trials, and more than {MOST_TRIALS:,} need --allow-large. "
+            "To try only some of a grid: --method random --trials 50"
+        )
+    return count

@@ -1,0 +1,93 @@
+"""Hangs end with every rank's stack, and slow work isn't taken for one."""
+
+import gc
+import os
+import signal
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from faulty import fault
+from resuming import TWO, Subject, uninterrupted
+from treadle.ranks.watchdog import Watchdog
+
+TIMEOUT = 4
+WATCHED = f"train.timeout={TIMEOUT}"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Subject(tmp_path / "run")
+
+
+def stacks(output):
+    """By rank, in the order printed."""
+    parts = output.replace("error: rank ", "rank ").split("\nrank ")[1:]
+    return {int(part[0]): part for part in parts}
+
+
+@pytest.mark.parametrize("action", ["sleep_for_ever", "keep_the_gil"])
+def test_a_hang_ends_with_every_stack_and_the_stuck_rank_last(run, action):
+    command = run.train("launcher.devices=3", WATCHED, *fault(action, 2, rank=1), expect=1)
+    found = stacks(command.output)
+    assert sorted(found) == [0, 1, 2]
+    assert list(found)[-1] == 1
+    assert action in found[1]
+    assert "in _agree" in found[0] and "in _agree" in found[2]
+    assert "train.timeout" in command.last_line
+    assert not any(psutil.pid_exists(run.pid(rank)) for rank in range(3))
+
+
+def test_a_frozen_rank_is_named(run):
+    command = run.train(*TWO, WATCHED, *fault("SIGSTOP", 2, rank=1), expect=1)
+    assert "rank 1 is frozen" in command.last_line
+    assert "in _agree" in stacks(command.output)[0]
+    assert not psutil.pid_exists(run.pid(1))
+
+
+def test_a_lone_rank_that_keeps_the_gil_is_ended(run):
+    assert "keep_the_gil" in run.train(WATCHED, *fault("keep_the_gil", 2), expect=1).output
+
+
+def test_a_stuck_collective_is_no_slow_work_and_a_restart_gets_past_it(run):
+    stuck = fault("wait_in_a_collective", 2, times=1)
+    command = run.train(*TWO, WATCHED, *stuck, "launcher.restarts=1")
+    assert "wait_in_a_collective" in stacks(command.output)[0]
+    run.assert_identical_to(uninterrupted(*TWO))
+
+
+def test_compiling_saving_and_sampling_on_one_rank_trip_nothing(run):
+    slow = fault("dawdle", 2, rank=1, seconds=1.5 * TIMEOUT)
+    sampling = ["+callbacks.samples=samples", "callbacks.samples.max_tokens=8"]
+    began = time.monotonic()
+    run.train(*TWO, WATCHED, *slow, *sampling)
+    assert time.monotonic() - began > 3 * 1.5 * TIMEOUT
+    assert run.state() == "done"
+
+
+def test_a_suspended_run_goes_on(run):
+    with run.start(*TWO, WATCHED, *fault("suspend_all", 2)) as command:
+        command.until(run.has_struck)
+        command.until(lambda: psutil.Process(run.pid(0)).status() == psutil.STATUS_STOPPED)
+        time.sleep(TIMEOUT + 2)
+        os.killpg(command.pid, signal.SIGCONT)
+        assert command.wait() == 0, command.output
+    assert not list(run.logs.glob("*.error"))
+
+
+def test_looking_at_a_stack_does_not_keep_its_memory():
+    def work():
+        held = set()
+        with ThreadPoolExecutor(1) as other:
+            other.submit(watchdog._is_busy).result()
+        return weakref.ref(held)
+
+    watchdog = Watchdog(60, print)
+    gc.disable()
+    try:
+        assert work()() is None
+    finally:
+        gc.enable()
