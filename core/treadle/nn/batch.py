@@ -33,6 +33,8 @@ class Batch:
     """One over the step's total of target weights."""
     sequence_scale: float = 1.0
     """One over the step's number of sequences."""
+    seq_len: int | None = None
+    """The length of the examples, even where a rank has only a part of each."""
 
     @classmethod
     def of(cls, examples: Sequence[Example], real: int | None = None) -> Batch:
@@ -56,6 +58,7 @@ class Batch:
             real=is_real,
             segments=stack(segments, np.int32) if masked else None,
             extras={name: stack([e.extras[name] for e in examples]) for name in first.extras},
+            seq_len=len(first.tokens),
         )
 
     @classmethod

@@ -1,6 +1,15 @@
-"""The head and cross-entropy as one operation that never holds all the logits.
+"""The head and the softmax cross-entropy as one operation that never holds all the logits.
 
-It takes a chunk of tokens at a time, and works out the gradients while it has their logits.
+For a token with hidden state h, target t and weight w, and a head with matrix W and bias b:
+
+    logits      z = W h + b
+    softmax     p = exp(z - r) / S,  where S = sum(exp(z - r)) and r is any reference value
+    loss        w (log S + r - z[t])
+    gradients   dz = w (p - onehot(t)),  dh = dz W,  dW = outer(dz, h),  db = dz
+
+Tokens are taken a chunk at a time, and the forward pass works out a chunk's gradients while it has
+its logits. One buffer holds z, then the powers exp(z - r), then S (p - onehot(t)). The factor w / S
+that turns this into dz is applied to the matmuls' narrow side, which saves a pass over the buffer.
 """
 
 from __future__ import annotations
@@ -37,7 +46,10 @@ class Head:
     kernels: bool = False
     """Whether to use Triton kernels."""
     sink: tuple[Tensor, float] | None = None
-    """The weight's gradient so far, to add to directly, and the gradient that the loss will get."""
+    """The weight's gradient so far, to add to directly, and the gradient that the loss will get.
+
+    All gradients are then final after the forward pass, so the loss must get exactly that one.
+    """
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """The sum of each position's loss times its weight. Pass all positions, or a selection."""
@@ -95,98 +107,108 @@ class _FusedLoss(torch.autograd.Function):
         head: Head,
         training: bool,
     ) -> Tensor:
-        # Each rank of a split backpropagates its share of one loss, through its own rows only.
-        ranks = head.split.group.size() if head.split else 1
-        wants_weight = training and weight.requires_grad
-        weight_sum, scale = head.sink if head.sink and wants_weight else (None, 1.0)
-        ctx.final = weight_sum is not None
-        if wants_weight and weight_sum is None:
-            weight_sum = torch.zeros_like(weight, dtype=torch.float32)
-        bias_sum = torch.zeros_like(bias, dtype=torch.float32) if bias is not None else None
         hidden_grad = torch.empty_like(hidden, memory_format=torch.contiguous_format)
-        losses, factors = torch.empty_like(weights), weights * (scale * ranks)
-        # All ranks of a split must take the same chunks, though their rows differ.
-        rows = chunk_rows(len(hidden), head.vocab_size // ranks, hidden.device.type)
-        room = hidden.new_empty(min(rows, len(hidden)), len(weight))
-        for first in range(0, len(hidden), rows):
-            part = slice(first, first + rows)
-            logits = room[: len(hidden[part])]
-            losses[part], totals = _fill_gradient(logits, hidden[part], targets[part], head)
-            if training:
-                scales = (factors[part] / totals)[:, None]
-                torch.mm(logits, weight, out=hidden_grad[part]).mul_(scales)
-                if weight_sum is not None:
-                    scaled = torch.mul(hidden[part], scales, out=torch.empty_like(hidden[part]))
-                    accumulate_product(weight_sum, logits.T, scaled)
-                if bias_sum is not None:
-                    accumulate_product(bias_sum[None], scales.T.to(logits.dtype), logits)
-        if weight_sum is not None:
-            weight_sum = None if ctx.final else weight_sum.to(weight.dtype)
-        ctx.save_for_backward(hidden_grad, weight_sum, bias_sum)
+        bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        weight_grad, upstream, ctx.uses_sink = None, 1.0, False
+        if training and weight.requires_grad:
+            if head.sink is None:
+                weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            else:
+                (weight_grad, upstream), ctx.uses_sink = head.sink, True
+
+        # Each rank of a split is given 1 / ranks of the loss's gradient, but is the only one to
+        # backpropagate through its rows. All must take the same chunks, though their rows differ.
+        ranks = head.split.group.size() if head.split else 1
+        token_grads = weights * (upstream * ranks)
+        chunk_size = chunk_rows(len(hidden), head.vocab_size // ranks, hidden.device.type)
+        buffer = hidden.new_empty(min(chunk_size, len(hidden)), len(weight))
+        losses = torch.empty_like(weights)
+        for first in range(0, len(hidden), chunk_size):
+            chunk = slice(first, first + chunk_size)
+            states = hidden[chunk]
+            errors = buffer[: len(states)]
+            losses[chunk], sums = _fill_errors(errors, states, targets[chunk], head)
+            if not training:
+                continue
+            factors = (token_grads[chunk] / sums)[:, None]  # dz = factors * errors
+            torch.mm(errors, weight, out=hidden_grad[chunk]).mul_(factors)
+            if weight_grad is not None:
+                scaled_states = torch.mul(states, factors, out=torch.empty_like(states))
+                accumulate_product(weight_grad, errors.T, scaled_states)
+            if bias_grad is not None:
+                accumulate_product(bias_grad[None], factors.T.to(errors.dtype), errors)
+
+        if weight_grad is None or ctx.uses_sink:
+            ctx.save_for_backward(hidden_grad, None, bias_grad)
+        else:
+            ctx.save_for_backward(hidden_grad, weight_grad.to(weight.dtype), bias_grad)
         return torch.where(weights != 0, losses * weights, 0.0).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.saved_tensors
-        if not ctx.final:
+        if not ctx.uses_sink:  # The sink told the forward pass what `upstream` would be.
             gradients = [None if grad is None else grad * upstream for grad in gradients]
         return (*gradients, None, None, None, None)
 
 
-def _fill_gradient(
-    logits: Tensor, hidden: Tensor, targets: Tensor, head: Head
-) -> tuple[Tensor, Tensor]:
-    """Fill each row with its loss's gradient times some number. Return losses and numbers.
-
-    Dividing by that number after the matmuls, where tensors are small, saves a pass over this one.
-    """
+def _fill_errors(out: Tensor, hidden: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    """Fill each token's row of `out` with S (p - onehot(t)). Return its unweighted loss, and S."""
     start, valid = head.rows
-    here = ((targets >= start) & (targets < start + valid))[:, None]
-    column = (targets[:, None] - start) * here
-    chosen, reference, total = _fill_powers(logits, hidden, column, head)
-    chosen = torch.where(here[:, 0], chosen, 0.0)
-    above = chosen - reference
+    # Under a split, another rank may have the target's row. Column 0 then stands in, unused.
+    has_target = (targets >= start) & (targets < start + valid)
+    columns = torch.where(has_target, targets - start, 0)[:, None]
+    target_logits, references, sums = _fill_powers(out, hidden, columns, head)
+    target_logits = torch.where(has_target, target_logits, 0.0)
     if head.split is None:
-        losses = total.log() - above
+        losses = sums.log() - (target_logits - references)
     else:
-        mine = torch.stack((reference + total.log(), chosen))
-        parts = [torch.empty_like(mine) for _ in range(head.split.group.size())]
-        dist.all_gather(parts, mine, group=head.split.group)
-        log_totals, chosens = torch.stack(parts, dim=1)
-        log_total = log_totals.logsumexp(0)
-        losses = log_total - chosens.sum(0)
-        # Past this limit, all of this rank's probabilities round to nothing either way.
-        total = (log_total - reference).clamp(max=60).exp()
-    at_target = (above.exp() - total)[:, None].to(logits.dtype)
-    logits.scatter_(1, column, torch.where(here, at_target, logits.gather(1, column)))
-    return losses, total
+        losses, sums = _join_split(target_logits, references, sums, head.split.group)
+    at_target = ((target_logits - references).exp() - sums)[:, None].to(out.dtype)
+    out.scatter_(1, columns, torch.where(has_target[:, None], at_target, out.gather(1, columns)))
+    return losses, sums
+
+
+def _join_split(
+    target_logits: Tensor, references: Tensor, sums: Tensor, group: dist.ProcessGroup
+) -> tuple[Tensor, Tensor]:
+    """The losses, and S over the whole vocabulary with this rank's r, from each rank's own S."""
+    local = torch.stack((references + sums.log(), target_logits))
+    gathered = [torch.empty_like(local) for _ in range(group.size())]
+    dist.all_gather(gathered, local, group=group)
+    log_sums_by_rank, target_logits_by_rank = torch.stack(gathered, dim=1)
+    log_sums = log_sums_by_rank.logsumexp(0)
+    # Past the limit, all of this rank's probabilities round to nothing either way.
+    whole_sums = (log_sums - references).clamp(max=60).exp()
+    return log_sums - target_logits_by_rank.sum(0), whole_sums
 
 
 def _fill_powers(
-    logits: Tensor, hidden: Tensor, column: Tensor, head: Head
+    out: Tensor, hidden: Tensor, columns: Tensor, head: Head
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each row's logit at `column`, and what `exponentiate` returns."""
-    valid, plain = head.rows[1], head.bias is None and head.split is None
-    aligned = logits.dtype == torch.bfloat16 and all(size % 8 == 0 for size in head.weight.shape)
-    if head.kernels and plain and aligned and torch.cuda.get_device_capability()[0] == 9:
+    """Fill `out` with exp(z - r). Return each token's z at its column, its r and its S."""
+    _, valid = head.rows
+    aligned = out.dtype == torch.bfloat16 and all(size % 8 == 0 for size in head.weight.shape)
+    on_hopper = head.kernels and torch.cuda.get_device_capability()[0] == 9
+    if on_hopper and aligned and head.bias is None and head.split is None:
         from treadle.nn import head_kernel
 
-        return head_kernel.fill(logits, hidden, head.weight, column, valid)
-    torch.mm(hidden, head.weight.T, out=logits)
+        return head_kernel.fill(out, hidden, head.weight, columns, valid)
+    torch.mm(hidden, head.weight.T, out=out)
     if head.bias is not None:
-        logits += head.bias
-    chosen = logits.gather(1, column).float()[:, 0]
+        out += head.bias
+    target_logits = out.gather(1, columns).float()[:, 0]
     if head.kernels:
         from treadle.nn import loss_kernel
 
-        return chosen, *loss_kernel.exponentiate(logits, valid)
-    return chosen, *exponentiate(logits, valid)
+        return target_logits, *loss_kernel.exponentiate(out, valid)
+    return target_logits, *exponentiate(out, valid)
 
 
 def exponentiate(logits: Tensor, valid: int) -> tuple[Tensor, Tensor]:
-    """Overwrite each row with exp(row - reference). Return the references and the rows' sums."""
+    """Overwrite z with exp(z - r), and with 0 from column `valid` on. Return each row's r and S."""
     wide = logits.float()
     wide[:, valid:] = -torch.inf
-    reference = wide.amax(1).clamp(min=-1e30)
-    logits.copy_(wide.sub_(reference[:, None]).exp_())
-    return reference, wide.sum(1)
+    references = wide.amax(1).clamp(min=-1e30)
+    logits.copy_(wide.sub_(references[:, None]).exp_())
+    return references, wide.sum(1)

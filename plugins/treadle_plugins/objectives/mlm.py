@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from treadle.nn import Batch, Head
 
 _MASKED, _RANDOM = 0.8, 0.1
-_BOUND = "target_bound"
 
 
 @dataclass(kw_only=True)
@@ -62,9 +61,9 @@ class MLM(Objective):
         targets[:length] = np.concatenate(([cls], body, [sep]))
 
         candidates = np.flatnonzero(is_text[targets[:length]])
-        bound = math.ceil(self.rate * (seq_len - 2))
         # Rounded at random, so that the rate holds on average for any length.
-        count = min(max(1, int(self.rate * len(candidates) + rng.random())), bound)
+        count = max(1, int(self.rate * len(candidates) + rng.random()))
+        count = min(count, self._most_targets(seq_len))
         if self.whole_words:
             chosen = _whole_words(candidates, continues[targets[candidates]], count, rng)
         else:
@@ -80,19 +79,21 @@ class MLM(Objective):
             targets=targets,
             weights=weights,
             segments=None if length == seq_len else (np.arange(seq_len) >= length).astype(np.int32),
-            # An empty array, whose shape tells `loss` the bound without a wait for the device.
-            extras={_BOUND: np.empty((seq_len, bound, 0), dtype=np.float32)},
         )
 
     def loss(self, head: Head, hidden: Tensor, batch: Batch) -> Tensor:
-        bound = min(batch.extras[_BOUND].shape[2], hidden.shape[1])
+        """Runs the head on the chosen tokens alone. Counting them would wait for the device."""
+        most = self._most_targets(batch.seq_len or hidden.shape[1])
         # A stable sort, as ranks that divide the head must all take the same positions.
-        places = batch.weights.argsort(dim=1, descending=True, stable=True)[:, :bound]
+        places = batch.weights.argsort(dim=1, descending=True, stable=True)[:, :most]
         return head.cross_entropy(
             hidden.gather(1, places[..., None].expand(-1, -1, hidden.shape[2])),
             batch.targets.gather(1, places),
             batch.weights.gather(1, places),
         )
+
+    def _most_targets(self, seq_len: int) -> int:
+        return math.ceil(self.rate * (seq_len - 2))
 
 
 def _whole_words(

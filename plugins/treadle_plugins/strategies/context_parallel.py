@@ -1,4 +1,9 @@
-"""Context parallelism: a rank has part of each sequence, except in attention, part of the heads."""
+"""Context parallelism, by the method of DeepSpeed Ulysses.
+
+Each rank holds a part of every sequence. That suits all layers but attention, where a token needs
+the others. So just before attention the ranks swap pieces (an all-to-all), and each then has the
+whole sequence for some of the heads. Just after it they swap back.
+"""
 
 from functools import partial
 from typing import Any
