@@ -1,13 +1,18 @@
-"""Estimates a rank's peak memory from the network's shapes. docs/performance.md has its errors."""
+"""Estimates a rank's peak memory from the network's shapes. docs/performance.md has its errors.
+
+    peak = weights + gradients + optimizer state + activations + workspace
+
+Activations are what the forward pass keeps for the backward pass. Workspace is needed only for a
+moment, by the loss or by one block's backward pass, so the larger of the two counts.
+"""
 
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import nn
 
 from treadle.nn.loss import chunk_rows
 
@@ -20,6 +25,7 @@ USABLE = 0.9
 _ENOUGH_TOKENS = {"cuda": 131_072, "cpu": 4096}
 # What one more micro-batch costs, as the tokens that take as long.
 _OVERHEAD_TOKENS = {"cuda": 1024, "cpu": 128}
+_FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -47,62 +53,147 @@ class Memory:
 
 
 def estimate(plan: Plan, micro_batch: int) -> Memory:
-    network, layout, hardware = plan.network, plan.layout, plan.hardware
-    blocks = [network.get_submodule(name) for name in network.structure.blocks]
-    sizes = [sum(p.numel() for p in block.parameters()) / layout.tp for block in blocks]
-    count = plan.parameter_count / (layout.tp * layout.stages)
-    working = 4 if plan.precision == "fp32" else 2
-    master = 2 if plan.optimizer.weight_precision == "bf16" else 4
-    head = network.head_layer.weight
-    rows, width = len(head) / layout.tp, head.shape[1]
-
-    owned = 0 if layout.offload and hardware.kind == "cuda" else count / (layout.shards * layout.cp)
-    weights, gradients = owned * master, owned * master
-    tokens = micro_batch * plan.train.seq_len / layout.cp
-    loss = min(tokens, chunk_rows(int(tokens), int(rows), hardware.kind)) * rows * working
-    loss *= 1 if plan.compile and hardware.kind == "cuda" else 1 + 4 / working * (working == 2)
-    if layout.gathers:
-        # Outside the blocks weights stay gathered; two blocks are at a time.
-        outside, block = count - sum(sizes) / layout.stages, max(sizes, default=0)
-        weights += (count if layout.keeps_gathered else outside + 2 * block) * working
-        gradients += rows * width * working + block * (working + 4)
-        loss += rows * width * 4
-    elif working != master:
-        weights += count * working
-
-    column = tokens * working / layout.tp
-    stream = column * width
-    saved = [column * saved_per_token(block, plan, plan.train.recompute) for block in blocks]
-    kept = sum(saved) / layout.stages + 3 * stream
-    # A block's backward pass brings back what wasn't kept. By then, two of the three streams
-    # outside the blocks are gone.
-    peaks = [column * _backward_per_token(block, plan) for block in blocks]
-    backward = max(map(operator.sub, peaks, saved), default=0) - 2 * stream
-    ranks_sharing = plan.shape[1] if hardware.kind == "cpu" else 1
+    tokens = micro_batch * plan.train.seq_len / plan.layout.cp
+    trained = _trained(plan.network)
+    kept, backward = _activations(plan, tokens)
+    ranks_sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
+    saved_frozen = _frozen_bytes(plan.network, plan)
     return Memory(
-        weights=int(weights),
-        gradients=int(gradients),
-        optimizer=int(owned * plan.optimizer.state_bytes),
+        weights=int(_weights(plan)),
+        gradients=int(_gradients(plan)),
+        optimizer=int(trained * _share_of_state(plan) * plan.optimizer.state_bytes),
         activations=int(kept),
-        workspace=int(max(loss + stream * layout.tp, backward)),
-        available=int(hardware.memory * USABLE / ranks_sharing),
-        checkpoint=int(plan.parameter_count * (master + plan.optimizer.state_bytes)),
+        workspace=int(max(_loss(plan, tokens), backward)),
+        available=int(plan.hardware.memory * USABLE / ranks_sharing),
+        checkpoint=int(trained * (_master(plan) + plan.optimizer.state_bytes) + saved_frozen),
     )
 
 
+def _working(plan: Plan) -> int:
+    """The bytes of a value that the network computes with."""
+    return _FP32 if plan.precision == "fp32" else 2
+
+
+def _master(plan: Plan) -> int:
+    """The bytes of a weight that the optimizer updates, and of its gradient."""
+    return 2 if plan.optimizer.weight_precision == "bf16" else _FP32
+
+
+def _trained(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters() if p.requires_grad)
+
+
+def _frozen_bytes(module: nn.Module, plan: Plan) -> int:
+    """Frozen weights are held once: in the working type or, if they are quantised, as they are."""
+    frozen = [p for p in module.parameters() if not p.requires_grad]
+    return sum(p.numel() * _working(plan) if p.is_floating_point() else p.nbytes for p in frozen)
+
+
+def _working_bytes(module: nn.Module, plan: Plan) -> float:
+    """All the weights with which a rank runs `module`."""
+    return (_trained(module) * _working(plan) + _frozen_bytes(module, plan)) / plan.layout.tp
+
+
+def _blocks(plan: Plan) -> list[nn.Module]:
+    return [plan.network.get_submodule(name) for name in plan.network.structure.blocks]
+
+
+def _share_of_state(plan: Plan) -> float:
+    """The part of the stored weights, gradients and optimizer state that lies on one device."""
+    layout = plan.layout
+    if layout.offload and plan.hardware.kind == "cuda":
+        return 0
+    return 1 / (layout.shards * layout.cp * layout.tp * layout.stages)
+
+
+def _weights(plan: Plan) -> float:
+    """The stored weights, and the copies that the network runs with."""
+    network, layout = plan.network, plan.layout
+    stored = _trained(network) * _master(plan) + _frozen_bytes(network, plan)
+    copies = 0.0
+    if layout.gathers:
+        # Weights outside the blocks stay gathered. So do the running block's and the next one's.
+        blocks = [_working_bytes(block, plan) for block in _blocks(plan)]
+        copies = _working_bytes(network, plan) / layout.stages
+        if not layout.keeps_gathered:
+            copies += 2 * max(blocks, default=0) - sum(blocks) / layout.stages
+    elif _working(plan) != _master(plan):
+        copies = _trained(network) * _working(plan) / (layout.tp * layout.stages)
+    return stored * _share_of_state(plan) + copies
+
+
+def _gradients(plan: Plan) -> float:
+    """The stored gradients and, if they are sharded, the whole ones that wait to be summed."""
+    stored = _trained(plan.network) * _master(plan) * _share_of_state(plan)
+    if not plan.layout.gathers:
+        return stored
+    head = _trained(plan.network.head_layer) * _working(plan)
+    block = max(map(_trained, _blocks(plan)), default=0) * (_working(plan) + _FP32)
+    return stored + (head + block) / plan.layout.tp
+
+
+def _loss(plan: Plan, tokens: float) -> float:
+    """One chunk of logits, the gradient of the hidden states, and perhaps that of the head."""
+    head, working = plan.network.head_layer.weight, _working(plan)
+    rows, width = len(head) / plan.layout.tp, head.shape[1]
+    logits = min(tokens, chunk_rows(int(tokens), int(rows), plan.hardware.kind)) * rows
+    needed = (logits + tokens * width) * working
+    has_kernels = plan.compile and plan.hardware.kind == "cuda"
+    if working != _FP32 and not has_kernels:  # The softmax then works on a copy in fp32.
+        needed += logits * _FP32
+    if plan.layout.gathers and head.requires_grad:  # It can't be added straight to a shard.
+        needed += rows * width * _FP32
+    return needed
+
+
+def _activations(plan: Plan, tokens: float) -> tuple[float, float]:
+    """What the forward pass keeps, and the most that a block's backward pass needs on top."""
+    blocks, value_bytes = _blocks(plan), tokens * _working(plan)
+    saved = [value_bytes * saved_per_token(block, plan, plan.train.recompute) for block in blocks]
+    peaks = [value_bytes * _backward_per_token(block, plan) for block in blocks]
+    # Three sets of hidden states lie outside the blocks. When backward reaches one, two are gone.
+    hidden = value_bytes * plan.network.head_layer.weight.shape[1] / plan.layout.tp
+    brought_back = max((peak - kept for peak, kept in zip(peaks, saved, strict=True)), default=0)
+    return sum(saved) / plan.layout.stages + 3 * hidden, brought_back - 2 * hidden
+
+
 def saved_per_token(block: nn.Module, plan: Plan, recompute: str) -> float:
-    """How many values a block keeps for its backward pass."""
-    width = plan.network.head_layer.weight.shape[1]
+    """How many values a rank keeps for a block's backward pass.
+
+    full        the block's input
+    selective   the outputs of its matmuls and of attention
+    none        the inputs and outputs of its matmuls; uncompiled, 40% more
+
+    Tensor parallelism divides them all, except the gathered inputs of column-wise layers.
+    """
+    width, tp = plan.network.head_layer.weight.shape[1], plan.layout.tp
+    shapes = _matrix_shapes(block)
+    outputs, inputs = sum(rows for rows, _ in shapes), sum(columns for _, columns in shapes)
     if recompute == "full":
-        return width
-    outputs, inputs = (sum(matrix.shape[axis] for matrix in _matrices(block)) for axis in (-2, -1))
-    if recompute == "selective":  # With attention's output. Eagerly, the last matmul's is kept too.
-        return outputs + width * (1 if plan.compile else 2)
-    # A compiled block keeps about the inputs and outputs of its matmuls; an eager one, more.
-    elements: float = outputs + inputs
-    if plan.precision == "fp8" and any(isinstance(m, nn.Linear) for m in block.modules()):
-        elements += width - inputs / 2  # Inputs take a byte, but attention keeps its output too.
-    return max(width, elements if plan.compile else elements * 1.4)
+        return width / tp
+    if recompute == "selective":  # Uncompiled, the last matmul's output is kept too.
+        return (outputs + (width if plan.compile else 2 * width)) / tp
+    values: float = outputs + inputs
+    gathered: float = _gathered_inputs(block, plan) * (1 - 1 / tp)
+    if plan.precision == "fp8" and any(type(m) is nn.Linear for m in block.modules()):
+        values += width - inputs / 2  # Inputs take a byte, but attention keeps its output too.
+        gathered /= 2
+    if not plan.compile:
+        values *= 1.4
+    return max(width, values) / tp + gathered
+
+
+def _gathered_inputs(block: nn.Module, plan: Plan) -> int:
+    """The summed input widths of the layers that tensor parallelism gives the whole sequence."""
+    if plan.layout.tp == 1:
+        return 0
+    structure = plan.network.structure
+    prefix = next(name for name in structure.blocks if plan.network.get_submodule(name) is block)
+    return sum(
+        layer.in_features
+        for name, layer in block.named_modules(prefix=prefix)
+        if isinstance(layer, nn.Linear) and structure.match(structure.tp, name) == "colwise"
+    )
 
 
 def _backward_per_token(block: nn.Module, plan: Plan) -> float:
@@ -110,12 +201,15 @@ def _backward_per_token(block: nn.Module, plan: Plan) -> float:
     needed = saved_per_token(block, plan, "none")
     if not plan.compile:
         return 1.5 * needed
-    return needed + max((matrix.shape[-2] for matrix in _matrices(block)), default=0)
+    return needed + max((rows for rows, _ in _matrix_shapes(block)), default=0) / plan.layout.tp
 
 
-def _matrices(block: nn.Module) -> list[Tensor]:
-    linears = [module.weight for module in block.modules() if isinstance(module, nn.Linear)]
-    return [*(linears or (p for p in block.parameters() if p.ndim >= 2))]
+def _matrix_shapes(block: nn.Module) -> list[tuple[int, int]]:
+    """The outputs and inputs of each matmul. A quantised weight's own shape wouldn't tell."""
+    layers = [module for module in block.modules() if isinstance(module, nn.Linear)]
+    if layers:
+        return [(layer.out_features, layer.in_features) for layer in layers]
+    return [(p.shape[-2], p.shape[-1]) for p in block.parameters() if p.ndim >= 2]
 
 
 def best_micro_batch(plan: Plan) -> int:
