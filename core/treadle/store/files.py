@@ -3,19 +3,25 @@
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+from treadle.errors import Refused
 
 Guard = Callable[[], None]
 """Raises if this process may no longer write."""
 
 
-def write_text(path: Path, text: str, guard: Guard | None = None) -> None:
+def write_text(path: Path, text: str | Iterable[str], guard: Guard | None = None) -> None:
+    """Replace a regular file, or the one that a link leads to, with `text` or its pieces."""
+    if os.path.lexists(path) and not path.is_file():
+        raise Refused(f"{path} exists and is not a regular file. Move it, or write elsewhere.")
+    path = path.resolve()
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         with temporary.open("w", encoding="utf-8") as file:
-            file.write(text)
+            file.writelines([text] if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
         if guard:

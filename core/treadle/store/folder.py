@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -45,6 +45,10 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         return rows.read(self.metrics_file)
+
+    def iter_metrics(self, name: str | None = None) -> Iterator[dict[str, Any]]:
+        """The rows of `metrics` one at a time, for long runs. With `name`, those that hold it."""
+        return rows.stream(self.metrics_file, name)
 
     def texts(self) -> list[dict[str, Any]]:
         """What callbacks gave to `log_text`: rows of `step`, `name` and `text`."""

@@ -2,23 +2,38 @@
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from treadle.console import log
 from treadle.store.files import Guard, write_text
 
 
+def parse(line: bytes) -> dict[str, Any] | None:
+    """The row on a line, or None if it is damaged, or torn off before its line end."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    is_row = isinstance(row, dict) and isinstance(row.get("step"), int)
+    return row if is_row and line.endswith(b"\n") else None
+
+
+def stream(path: Path, name: str | None = None) -> Iterator[dict[str, Any]]:
+    """The whole rows, one at a time. With `name`, only those that hold it; others aren't parsed."""
+    if not path.exists():
+        return
+    name = "step" if name is None else name
+    quoted = json.dumps(name).encode()
+    with path.open("rb") as file:
+        for line in file:
+            if quoted in line and (row := parse(line)) and name in row:
+                yield row
+
+
 def read(path: Path) -> list[dict[str, Any]]:
-    """The whole rows. One that a crash tore is left out."""
-    rows = []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            rows.append(row)
-    return rows
+    return list(stream(path))
 
 
 def append(path: Path, row: dict[str, Any], guard: Guard | None = None) -> None:
@@ -30,10 +45,25 @@ def append(path: Path, row: dict[str, Any], guard: Guard | None = None) -> None:
 
 
 def rewind(path: Path, step: int, guard: Guard | None = None) -> None:
-    """Drop the rows after `step`, and torn ones."""
+    """Drop the rows after `step`, and with a warning, damaged ones."""
+    damaged: list[int] = []
+
+    def kept_lines() -> Iterator[str]:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if row := parse(line):
+                    if row["step"] <= step:
+                        yield json.dumps(row) + "\n"
+                elif line.strip():
+                    damaged.append(number)
+
     if path.exists():
-        kept = (json.dumps(row) + "\n" for row in read(path) if row["step"] <= step)
-        write_text(path, "".join(kept), guard)
+        write_text(path, kept_lines(), guard)
+    if damaged:
+        log.warning(
+            f"{path}: dropped {len(damaged):,} damaged row(s), the first at line {damaged[0]:,}. "
+            "The run's record lacks them from now on; training isn't affected."
+        )
 
 
 def sync(path: Path) -> None:

@@ -56,7 +56,7 @@ class TensorBoard(Callback):
         shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
         self._writer = SummaryWriter(folder.path / "tensorboard", flush_secs=10)
         self._add_text(0, "config", plan.config.to_yaml())
-        for row in folder.metrics():
+        for row in folder.iter_metrics():
             self._add_row(row.pop("step"), row)
         for text in folder.texts():
             self._add_text(text["step"], text["name"], text["text"])
