@@ -16,11 +16,11 @@ from treadle_tools.commands.arguments import (
     LockedOption,
     OverridesArgument,
     RecipeArgument,
+    job_of,
 )
 
 if TYPE_CHECKING:
     from treadle.job.job import Job
-from treadle_tools.commands.arguments import job_of
 
 app = typer.Typer()
 
@@ -46,20 +46,27 @@ def train(
 
 
 def _print_ending(job: Job, recipe: str) -> None:
-    path = job.folder.path
-    shown = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    losses = [row["val/loss"] for row in job.folder.metrics() if "val/loss" in row]
-    summary = f", validation loss {losses[0]:.3f} → {losses[-1]:.3f}" if losses else ""
+    from treadle_tools.reports.tables import shown_path
+
+    shown = shown_path(job.folder.path)
+    first = last = None
+    for row in job.folder.iter_metrics("val/loss"):
+        first, last = first or row, row
+    summary, got_worse = "", False
+    if first and last:
+        summary = f", validation loss {first['val/loss']:.3f} → {last['val/loss']:.3f}"
+        got_worse = last["val/loss"] > first["val/loss"]
     print(f"Finished: {job.folder.status()['step']:,} steps{summary}.\nThe run is in {shown}")
     program = "treadle" if Path(sys.argv[0]).name == "__main__.py" else sys.argv[0]
     if os.path.dirname(program) in os.environ.get("PATH", "").split(os.pathsep):  # noqa: PTH120
         program = "treadle"
-    kept = [
-        o for o in job.config.source.overrides if not o.startswith(("run.dir=", "optimizer.lr="))
-    ]
     ideas = [["generate", shown, "--prompt", "The"]] if job.plan.objective.causal else []
     ideas += [["report", shown]]
     if job.plan.model.exports and "export" not in job.config.run.stages:
         ideas += [["export", shown, "exported"]]
-    ideas += [["train", recipe, *kept, f"optimizer.lr={job.plan.optimizer.lr * 2:g}"]]
+    if got_worse:
+        print("The loss went up. The usual causes: a learning rate too high, or too little data.")
+        replaced = ("run.dir=", "optimizer.lr=")
+        kept = [line for line in job.config.source.overrides if not line.startswith(replaced)]
+        ideas += [["train", recipe, *kept, f"optimizer.lr={job.plan.optimizer.lr / 4:g}"]]
     print("Next, try:", *(f"  {shlex.join([program, *idea])}" for idea in ideas), sep="\n")
