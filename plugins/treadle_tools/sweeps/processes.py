@@ -7,7 +7,9 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import types
 from collections.abc import Mapping
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
@@ -41,7 +43,12 @@ def start(job: Job, environment: Mapping[str, str], log_file: Path) -> BaseProce
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     plain = dataclasses.replace(job.config)  # Without what it has built, which may not pickle.
     process = context.Process(target=_enter, args=(plain, {**os.environ, **environment}, log_file))
-    process.start()
+    # Or multiprocessing would run the script that called `treadle.sweep` again in each trial.
+    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        process.start()
+    finally:
+        sys.modules["__main__"] = script
     return process
 
 
