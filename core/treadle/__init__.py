@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from treadle.config.recipe import Recipe, conf
     from treadle.config.resolved import Config
     from treadle.config.settings import Run, Train
-    from treadle.contracts.callback import Callback
+    from treadle.contracts.callback import Callback, StepLoss
     from treadle.contracts.component import (
         API_VERSION,
         Component,
@@ -53,7 +53,7 @@ _HOMES = {
     "treadle.config.recipe": "Recipe conf",
     "treadle.config.resolved": "Config",
     "treadle.config.settings": "Run Train",
-    "treadle.contracts.callback": "Callback",
+    "treadle.contracts.callback": "Callback StepLoss",
     "treadle.contracts.component": "API_VERSION Component Finding LocalPath Operational PathOrName",
     "treadle.contracts.dataset": (
         "Dataset FitSample Prepared Sample Samples Split StoreInfo Window Workspace"
@@ -83,7 +83,8 @@ __all__ = [
     "Engine", "Examination", "Example", "Failed", "Finding", "FitSample", "Hardware", "Job",
     "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational", "Optimizer",
     "PathOrName", "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples",
-    "SavedCheckpoint", "Schedule", "SpecialIds", "Split", "Stage", "StoreInfo", "Strategy",
+    "SavedCheckpoint", "Schedule", "SpecialIds", "Split", "Stage", "StepLoss",
+    "StoreInfo", "Strategy",
     "Tokenizer", "Train", "TreadleError", "Update", "Updater", "Weights", "Window", "Workspace",
     "conf", "did_you_mean", "import_extra", "train",
 ]  # fmt: skip

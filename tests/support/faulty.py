@@ -38,7 +38,7 @@ class Fault(Callback):
     def on_step_end(self, ctx):
         if not self.action or ctx.step != self.step:
             return
-        ctx._trainer.saver.finish()  # So that tests know which checkpoints are complete.
+        ctx._saver.finish()  # So that tests know which checkpoints are complete.
         if ctx.rank != self.rank or len(list(self._notes.glob("struck-*"))) >= self.times:
             return
         (self._notes / f"struck-{os.getpid()}").touch()
@@ -76,7 +76,7 @@ class Fault(Callback):
             time.sleep(0.02)
 
     def hold_the_save(self, ctx):
-        writer = ctx._trainer.saver._writer
+        writer = ctx._saver._writer
         write = writer._write
         writer._write = lambda *arguments: self.pause(ctx) or write(*arguments)
 
@@ -129,7 +129,7 @@ class Fault(Callback):
             return graph
 
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-        _delay(ctx._trainer.saver._writer, "_write", [self.seconds])
+        _delay(ctx._saver._writer, "_write", [self.seconds])
         _delay(ctx.engine, "logits", [self.seconds / 8] * 8)
 
 

@@ -2,14 +2,16 @@
 
 import functools
 import inspect
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from treadle.config import registry
@@ -21,6 +23,37 @@ from treadle.errors import Refused, did_you_mean
 
 _FORM = re.compile(r"(\+{1,2}|~)?([^=\s.+~][^=]*?)(?:=(.*))?", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+
+Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
+"""Lines as on the command line, or values by key: `{"optimizer.lr": 1e-3}`."""
+
+
+def as_lines(overrides: Overrides) -> list[str]:
+    if isinstance(overrides, Mapping):
+        return [f"{key}={spelled(value, key)}" for key, value in overrides.items()]
+    if isinstance(overrides, str):  # One override, and not one for each of its letters.
+        return [overrides] if overrides else []
+    return list(overrides)
+
+
+def spelled(value: Any, key: str) -> str:
+    """`value` in Hydra's grammar, such that `read` gives it back."""
+    if hasattr(value, "tolist"):  # One of numpy's or torch's.
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float):
+        return repr(value)
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(os.fspath(value), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{k}:{spelled(v, key)}" for k, v in value.items()) + "}"
+    if isinstance(value, Sequence):
+        return "[" + ",".join(spelled(item, key) for item in value) + "]"
+    raise Refused(
+        f"{key}: an override can't hold a {type(value).__name__}. Give a plugin's name and then "
+        "its settings, or use recipe.replace()."
+    )
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
+import shlex
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ import yaml
 from treadle.config import identity, registry, sources
 from treadle.config import overrides as grammar
 from treadle.config.build import build
+from treadle.config.overrides import Overrides
 from treadle.config.recipe import Recipe, to_tree
 from treadle.config.settings import DEFAULT_STEPS, LENGTH_KEYS, Run, Train
 from treadle.config.sources import Source
@@ -40,9 +42,9 @@ class Config:
     """The folder that holds `source.files`."""
 
     @classmethod
-    def resolve(cls, recipe: RecipeLike, overrides: Sequence[str] = ()) -> Config:
+    def resolve(cls, recipe: RecipeLike, overrides: Overrides = ()) -> Config:
         """Load and validate a recipe, a recipe file or a registered recipe. This writes nothing."""
-        overrides = _listed(overrides)
+        overrides = grammar.as_lines(overrides)
         loaded, name, file, installed = load_recipe(recipe)
         tree = to_tree(loaded, overrides, Path.cwd())
         own_file = file if file and not installed else None
@@ -80,9 +82,9 @@ class Config:
         sources.use_copy(moved, folder.absolute() / "recipe")
         return cls(tree, source, folder.absolute() / "recipe")
 
-    def override(self, overrides: Sequence[str]) -> Config:
+    def override(self, overrides: Overrides) -> Config:
         """Another config. Unless `overrides` give `run.dir`, it is derived afresh."""
-        overrides, tree = _listed(overrides), copy.deepcopy(self.tree)
+        overrides, tree = grammar.as_lines(overrides), copy.deepcopy(self.tree)
         tree["run"]["dir"] = None
         grammar.apply(tree, map(grammar.Override.parse, overrides), Path.cwd())
         for slot in SLOTS.keys() - tree.keys():
@@ -134,6 +136,18 @@ class Config:
     def cache(self) -> Path:
         return Path(self.tree["run"]["cache"])
 
+    def branching(self, step: int | None = None) -> str:
+        """Overrides with which this run's command starts another from one of its checkpoints."""
+        lines = [f"run.parent={self.dir}" + ("" if step is None else f":{step}")]
+        if self.run.inherit != "all":
+            lines.append("run.inherit=all")
+        if any(line.lstrip("+").startswith("run.dir=") for line in self.source.overrides) or (
+            not self.dir.name.endswith(identity.digest(self.identity))
+        ):  # The command names the folder, and would name it again.
+            folders = (f"{self.dir}-{number}" for number in itertools.count(2))
+            lines.append(f"run.dir={next(name for name in folders if not Path(name).exists())}")
+        return shlex.join(lines)
+
     def to_dict(self) -> Node:
         return {"format": FORMAT, **self.tree, "recipe": dataclasses.asdict(self.source)}
 
@@ -181,11 +195,6 @@ def _module_of(target: str) -> str:
     while target not in sys.modules and "." in target:
         target = target.rpartition(".")[0]
     return target
-
-
-def _listed(overrides: Sequence[str]) -> Sequence[str]:
-    """A lone string is one override, and not one for each of its letters."""
-    return [overrides] if overrides and isinstance(overrides, str) else overrides
 
 
 def _from_environment(variable: str, default: Path) -> str:

@@ -70,4 +70,7 @@ class Run:
     stages: Operational[Sequence[str]] = ("prepare", "train")
     """What `treadle train` does: `prepare`, `train`, and any stage plugins, such as `export`."""
     parent: LocalPath | None = None
-    """`RUN[:STEP]`: start from that run's weights, optimizer, step and data position."""
+    """`RUN[:STEP]`: start from that run's checkpoint."""
+    inherit: Literal["all", "weights"] = "all"
+    """What `parent` gives: its weights, optimizer, step and place in the data; or only its weights
+    and tokenizer, for a run that starts at step 0."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,15 @@ if TYPE_CHECKING:
     from treadle.loop.context import Context
     from treadle.plan.plan import Plan
     from treadle.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class StepLoss:
+    step: int
+    samples: range
+    """The indices of the step's samples in the training split."""
+    loss: float
+    """NaN if the loss or its gradient wasn't finite, in this step or an earlier one."""
 
 
 class Callback(Component):
@@ -25,6 +35,9 @@ class Callback(Component):
 
     def on_step_end(self, ctx: Context) -> None:
         """The optimizer has taken step `ctx.step`."""
+
+    def on_losses(self, ctx: Context, losses: Sequence[StepLoss]) -> None:
+        """At log steps and before saves: each step's loss since the last call, on all ranks."""
 
     def on_eval(self, ctx: Context) -> None:
         """Validation has run, and `ctx.metrics` holds its results."""
@@ -57,6 +70,14 @@ class Callback(Component):
     def metric_names(self) -> Collection[str]:
         """The names that it passes to `ctx.log`, so that preflight knows them."""
         return ()
+
+    def checkpoints_held(self, plan: Plan) -> int | None:
+        """If it decides which checkpoints stay: the most on disk at once, for preflight."""
+        return None
+
+    def needs_checkpoint_by(self) -> int | None:
+        """A step: whoever deletes checkpoints must keep one from then or earlier, if any."""
+        return None
 
     def sync(self, folder: RunFolder, plan: Plan) -> str | None:
         """For `treadle sync`: send a run's record to a tracker, and say where it went."""

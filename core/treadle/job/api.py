@@ -1,8 +1,7 @@
 """`treadle train`, from Python."""
 
-from collections.abc import Sequence
-
 from treadle.config import sources
+from treadle.config.overrides import Overrides
 from treadle.config.resolved import Config, RecipeLike
 from treadle.console import log, show_messages
 from treadle.errors import Failed
@@ -11,7 +10,7 @@ from treadle.plan.preflight import preflight
 from treadle.store.folder import RunFolder
 
 
-def train(recipe: RecipeLike, overrides: Sequence[str] = ()) -> RunFolder:
+def train(recipe: RecipeLike, overrides: Overrides = ()) -> RunFolder:
     """Check, prepare, and train or resume. `recipe` is a `Recipe`, a file or a registered name.
 
     Raises `Refused` on bad input, and `Failed` if the run fails or is stopped by a signal.

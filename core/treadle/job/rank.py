@@ -34,6 +34,7 @@ def run_rank(folder: RunFolder) -> int:
 
 
 def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextlib.ExitStack) -> int:
+    from treadle.loop.state import Rank
     from treadle.loop.trainer import Trainer
     from treadle.ranks.peers import Peers
 
@@ -54,7 +55,7 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
             errors.clear(folder)
         except Refused as error:
             refusal = str(error)
-    number, refusal = peers.gather((held.number if held else 0, refusal))[0]
+    number, refusal = peers.from_main((held.number if held else 0, refusal))
     if refusal:
         raise Refused(refusal)
     reporter.lease = held = lease.Lease(folder.path, number)
@@ -64,11 +65,11 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
     watchdog.seconds = plan.train.timeout
     peers.try_devices()
     with watchdog.excused():
-        trainer = Trainer(plan, folder, peers, held, watchdog)
+        trainer = Trainer(plan, Rank(folder, peers, held, watchdog))
     status = trainer.run()
     with watchdog.excused():
         trainer.saver.close()
-    peers.gather(None)  # A launcher may take the first exit for the end of all.
+    peers.barrier()  # A launcher may take the first exit for the end of all.
     return status
 
 

@@ -4,47 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from treadle.console import log
-from treadle.store import rows
+from treadle.store import rows, skips
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
     from torch import Tensor
 
     from treadle.contracts.strategy import Engine
-    from treadle.loop.trainer import Trainer
+    from treadle.loop.saver import Saver
+    from treadle.loop.state import Rank, TrainState
     from treadle.plan.plan import Plan
     from treadle.store.folder import RunFolder
 
 
-@dataclass(kw_only=True)
+class RollBack(BaseException):
+    """Leaves the loop, on all ranks at once, so that it starts again from a checkpoint."""
+
+
 class Context:
     """Read its attributes; change the run only through its methods."""
 
-    plan: Plan
     folder: RunFolder
     fabric: Fabric
+    """For the device, the rank and collectives. It knows nothing of how the model is laid out."""
     engine: Engine
     """`engine.parameters` holds this rank's pieces of the weights."""
     steps: int
-    step: int = 0
-    """Steps taken."""
-    tokens: int = 0
-    """Tokens trained on."""
-    metrics: dict[str, float] = field(default_factory=dict)
-    """This step's row of metrics.jsonl so far, alike on all ranks. Most steps have none."""
-    error: BaseException | None = None
+    error: BaseException | None
     """In `on_close`: what ended the run, if it failed."""
-    finished: bool = False
-    """From `on_end` on: whether training is complete."""
 
-    _trainer: Trainer = field(repr=False)
-    _logged: dict[str, Any] = field(default_factory=dict, repr=False)
-    _wants_save: bool = field(default=False, repr=False)
-    _stop_reason: str | None = field(default=None, repr=False)
+    def __init__(self, state: TrainState, rank: Rank, saver: Saver) -> None:
+        self._state, self._rank, self._saver = state, rank, saver
+        self.folder, self.fabric = rank.folder, rank.peers.fabric
+        self.engine, self.steps, self.error = state.engine, state.steps, None
+
+    @property
+    def plan(self) -> Plan:
+        return self._state.plan
+
+    @property
+    def step(self) -> int:
+        """Steps taken."""
+        return self._state.step
+
+    @property
+    def tokens(self) -> int:
+        """Tokens trained on."""
+        return self._state.tokens
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """This step's row of metrics.jsonl so far, alike on all ranks. Most steps have none."""
+        return self._state.metrics
+
+    @property
+    def finished(self) -> bool:
+        """From `on_end` on: whether training is complete."""
+        return self._state.finished
 
     @property
     def rank(self) -> int:
@@ -63,7 +81,7 @@ class Context:
 
     def log(self, metrics: Mapping[str, float | Tensor]) -> None:
         """Add to this step's row, before `on_log`. Rank 0's values are recorded."""
-        self._logged.update(metrics)
+        self._state.requests.logged.update(metrics)
 
     def log_text(self, name: str, text: str) -> None:
         """Record a piece of text, such as a sample, and pass it to each callback's `on_text`."""
@@ -71,32 +89,48 @@ class Context:
             self.check_writable()
             row = {"step": self.step, "name": name, "text": text}
             rows.append(self.folder.texts_file, row, self.check_writable)
-        self._trainer.call("on_text", name, text)
+        call_hooks(self, "on_text", name, text)
 
     def say(self, message: str) -> None:
         """Tell the user something, once."""
-        if self.is_main:
-            log.info(message)
+        self._rank.say(message)
 
     def request_save(self) -> None:
         """Save after this step's hooks. A request from any one rank is enough."""
-        self._wants_save = True
+        self._state.requests.save = True
 
     def expect_saves(self) -> None:
         """Get host memory ready in the background, so that the first save pauses less."""
-        self._trainer.saver.reserve()
+        self._saver.reserve()
 
     def request_stop(self, reason: str) -> None:
         """Complete the run at this step. A request from any one rank is enough."""
-        self._stop_reason = reason
+        self._state.requests.stop_reason = reason
+
+    def skip_samples(self, samples: range, reason: str) -> None:
+        """Leave whole steps' samples out of the run for good. All ranks call this together.
+
+        The run's folder records it, so every resume does the same. Unless the run has yet to take
+        a step, this doesn't return: callbacks are closed and made anew, and the run resumes from
+        its newest checkpoint from before those samples.
+        """
+        state, skip = self._state, skips.Skip(samples.start, samples.stop, reason)
+        if skip in state.skips:
+            return
+        state.skips.append(skip)
+        if self.is_main:
+            self.check_writable()
+            skips.write(self.folder.path, state.skips)
+        if state.step:
+            raise RollBack
 
     def unhurried(self) -> AbstractContextManager[None]:
         """Around slow work: while any rank is in it, `train.timeout` doesn't apply."""
-        return self._trainer.watchdog.excused()
+        return self._rank.watchdog.excused()
 
     def check_writable(self) -> None:
         """Before changing the run folder: raises if another process has taken the run over."""
-        self._trainer.lease.check()
+        self._rank.lease.check()
 
     def generate(
         self, prompt: str, max_tokens: int = 64, temperature: float = 0.8, top_k: int | None = 40
@@ -106,3 +140,8 @@ class Context:
 
         engine, device = self.engine, self.fabric.device
         return continue_text(engine, self.plan, device, prompt, max_tokens, temperature, top_k)
+
+
+def call_hooks(ctx: Context, hook: str, *arguments: Any) -> None:
+    for callback in ctx.plan.callbacks.values():
+        getattr(callback, hook)(ctx, *arguments)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 
@@ -14,6 +13,9 @@ from treadle.contracts.strategy import Engine
 from treadle.loop.feed import Feed
 from treadle.plan.plan import Plan
 from treadle.ranks.peers import Peers
+
+_MANY = 10**12
+"""So many samples that a mixture's shares of them are its weights."""
 
 
 @dataclass(frozen=True)
@@ -40,28 +42,38 @@ def evaluate(
     most = math.inf if tokens is None else math.ceil(tokens / plan.train.seq_len / len(parts))
     counts = {name: int(min(len(part), most)) for name, part in parts.items()}
     totals = {name: _measure(plan, engine, peers, parts[name], counts[name]) for name in parts}
-    weights = [share / counts[name] for name, share in _shares(samples, sources).items()] or [1.0]
-    columns = zip(*map(astuple, totals.values()), strict=True)
-    metrics = Totals(*(sum(map(operator.mul, weights, each)) for each in columns)).metrics(prefix)
+    if not sources:
+        return totals[""].metrics(prefix)
+    # Each source's mean sample counts as much as that source does in training.
+    weights = {name: share / counts[name] for name, share in _shares(samples, sources).items()}
+    mixture = Totals(
+        nats=sum(weights[name] * totals[name].nats for name in sources),
+        targets=sum(weights[name] * totals[name].targets for name in sources),
+        bytes=sum(weights[name] * totals[name].bytes for name in sources),
+    )
+    metrics = mixture.metrics(prefix)
     for name in sources:
         metrics |= totals[name].metrics(prefix, f"/{name}")
     return metrics
 
 
 def _shares(samples: Samples, sources: Mapping[str, Samples]) -> dict[str, float]:
-    """How much of a mixture each source is. They count alike if it doesn't say."""
-    epochs = samples.epochs(10**12)
-    shares = {name: epochs.get(name, 0) * len(part) / 10**12 for name, part in sources.items()}
-    return shares if any(shares.values()) else dict.fromkeys(sources, 1.0)
+    """Each source's share of a mixture's samples. They count alike if it doesn't say."""
+    epochs = samples.epochs(_MANY)
+    drawn = {name: epochs.get(name, 0) * len(part) for name, part in sources.items()}
+    if not any(drawn.values()):
+        return dict.fromkeys(sources, 1.0)
+    return {name: count / _MANY for name, count in drawn.items()}
 
 
 def _measure(plan: Plan, engine: Engine, peers: Peers, samples: Samples, count: int) -> Totals:
-    device, size = peers.fabric.device, plan.micro_batch * plan.layout.data_ranks
+    size = plan.micro_batch * plan.layout.data_ranks
     ranges = (range(first, min(first + size, count)) for first in range(0, count, size))
-    nats, targets, text_bytes = torch.zeros((), dtype=torch.float64, device=device), 0.0, 0
-    for share in Feed(plan, samples, 0, engine.data_rank, device).shares(ranges):
+    nats = torch.zeros((), dtype=torch.float64, device=peers.fabric.device)
+    targets = text_bytes = 0.0
+    for share in Feed(plan, samples, 0, engine.data_rank, peers).shares(ranges):
         for batch in share.batches:
             nats += engine.evaluate(batch)["loss"]
-        targets, text_bytes = targets + share.targets, text_bytes + share.bytes
-    copies = peers.size / plan.layout.data_ranks
-    return Totals(*peers.sum([nats.item(), targets / copies, text_bytes / copies]))
+        targets += share.targets
+        text_bytes += share.bytes
+    return Totals(peers.sum([nats.item()])[0], targets, text_bytes)

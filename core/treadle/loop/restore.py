@@ -1,126 +1,177 @@
-"""Puts a trainer where its run stands: its newest sound checkpoint, its parent's, or the start."""
+"""Puts training where its run stands: its newest sound checkpoint, its parent's, or the start."""
 
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from treadle.console import log
+from treadle.contracts.model import Weights
 from treadle.errors import Refused
 from treadle.loop import weights
 from treadle.loop.saver import callback_kinds
-from treadle.store import rows
+from treadle.loop.state import Rank, TrainState
+from treadle.store import rows, skips
 from treadle.store.checkpoints.catalog import Damaged, SavedCheckpoint, parent_checkpoint
 from treadle.store.checkpoints.reading import SavedState, TensorFiles
 
-if TYPE_CHECKING:
-    from treadle.loop.trainer import Trainer
 
-
-def restore(trainer: Trainer) -> bool:
+def restore(state: TrainState, rank: Rank) -> bool:
     """Load everything, and say whether the run resumed from a checkpoint of its own."""
-    plan, ctx = trainer.plan, trainer.ctx
-    if ctx.is_main:
+    folder, parent = rank.folder, state.plan.run.parent
+    if rank.is_main:
         # First, so that a replaced process can't complete a save after the list is made.
-        trainer.lease.check()
-        trainer.folder.checkpoints.sweep(".unfinished-*")
-        trainer.folder.checkpoints.sweep()
-    own = _newest_sound(trainer)
+        rank.lease.check()
+        folder.checkpoints.sweep(".unfinished-*")
+        folder.checkpoints.sweep()
+    found, state.skips = rank.peers.from_main((folder.checkpoints.list(), skips.read(folder.path)))
+    undone = rank.peers.from_main([c for c in found if _is_undone(c, state.skips)])
+    own = _newest_sound(rank, [checkpoint for checkpoint in found if checkpoint not in undone])
     if own is not None:
-        ctx.say(f"Resuming from step {own.step}.")
-        _load(trainer, own, as_parent=False)
-        ctx.finished = own.manifest["final"]
-    elif plan.run.parent is not None:
-        parent = trainer.peers.gather(parent_checkpoint(plan.run.parent))[0]
-        if problem := _problem_with(trainer, parent):
-            raise Refused(f"run.parent: {problem}")
-        ctx.say(f"Starting from {parent.path}.")
-        _load(trainer, parent, as_parent=True)
+        rank.say(f"Resuming from step {own.step}.")
+        _resume(state, rank, own)
+    elif parent is not None:
+        _branch(state, rank, rank.peers.from_main(parent_checkpoint(parent)))
     else:
-        if trainer.folder.metrics_file.exists():
-            ctx.say("No checkpoint had been saved, so this run starts again from step 0.")
-        assert plan.codec is not None
-        given = plan.model.starting_weights(plan.network, plan.codec)
-        weights.fill(trainer.engine, plan.network, plan.run.seed, given)
-    trainer.peers.gather(None)
-    if ctx.is_main:
-        _rewind(trainer, own.step if own else -1)
+        if folder.metrics_file.exists():
+            rank.say("No checkpoint had been saved, so this run starts again from step 0.")
+        _fill(state, None)
+    rank.peers.barrier()
+    if rank.is_main:
+        _rewind(state, rank, own, undone)
     return own is not None
 
 
-def _newest_sound(trainer: Trainer) -> SavedCheckpoint | None:
-    catalog = trainer.folder.checkpoints
-    found = trainer.peers.gather(catalog.list())[0]
+def _is_undone(checkpoint: SavedCheckpoint, decided: Sequence[skips.Skip]) -> bool:
+    """Whether it was trained on samples that the run has since decided to skip."""
+    if not decided:
+        return False
+    try:
+        facts = checkpoint.manifest
+    except Damaged:
+        return False
+    return any(skip.start < facts["samples"] for skip in decided[facts.get("skips", 0) :])
+
+
+def _newest_sound(rank: Rank, found: Sequence[SavedCheckpoint]) -> SavedCheckpoint | None:
     problems: list[str] = []
     for checkpoint in reversed(found):
-        problem = _problem_with(trainer, checkpoint)
+        problem = _problem_with(rank, checkpoint)
         if problem is None and not checkpoint.weights_only:
-            for earlier in problems if trainer.ctx.is_main else ():
-                log.warning(f"{earlier} Using the checkpoint before it.")
+            if rank.is_main:
+                for earlier in problems:
+                    log.warning(f"{earlier} Using the checkpoint before it.")
             return checkpoint
         problems.append(problem or f"{checkpoint.path} holds only weights.")
     if problems:
         raise Refused(
             "No checkpoint is sound, so the run can't resume:\n  " + "\n  ".join(problems) + "\n"
-            f"Restore one from a backup, or to start over, move {catalog.path} away."
+            f"Restore one from a backup, or to start over, move {rank.folder.checkpoints.path} "
+            "away."
         )
     return None
 
 
-def _problem_with(trainer: Trainer, checkpoint: SavedCheckpoint) -> str | None:
+def _problem_with(rank: Rank, checkpoint: SavedCheckpoint) -> str | None:
     """The ranks divide the reading between them."""
     problem = None
     try:
-        checkpoint.verify(trainer.peers.rank, trainer.peers.size)
+        checkpoint.verify(rank.peers.rank, rank.peers.size)
     except Damaged as error:
         problem = str(error)
-    return next(filter(None, trainer.peers.gather(problem)), None)
+    return next(filter(None, rank.peers.gather(problem)), None)
 
 
-def _load(trainer: Trainer, checkpoint: SavedCheckpoint, as_parent: bool) -> None:
-    ctx, facts, shards = trainer.ctx, checkpoint.manifest, weights.shards_of(trainer.engine)
-    files = TensorFiles(checkpoint, "model-")
-    # Tables that follow from the settings, as rotary ones do, must follow the child's settings.
-    network = trainer.plan.network
-    derived = trainer.engine.buffers.keys() - network.state_dict().keys() if as_parent else set()
-    for name, shard in shards.items():
-        if name in derived:
-            like = network.named_tensors()[name]
-            whole = weights.initial_tensor(network, name, like, trainer.plan.run.seed)
-            shard.local.copy_(shard.cut(whole))
-        else:
-            shard.local.copy_(files.like(name, shard))
-    trainer.engine.weights_changed()
-    ctx.step, ctx.tokens = checkpoint.step, facts["tokens"]
-    if facts["fingerprints"]["data"] == trainer.fingerprints["data"]:
-        seq_len = trainer.plan.train.seq_len
-        trainer.position = facts["samples"] * facts.get("seq_len", seq_len) // seq_len
-    else:
-        ctx.say("The data isn't the parent's, so it is read from its beginning.")
-    if checkpoint.weights_only or facts["optimizer"] != trainer.plan.config.identity["optimizer"]:
-        ctx.say("The parent has no state for this optimizer, which therefore starts afresh.")
-        return
-    saved = SavedState(checkpoint, shards)
-    trainer.updater.load_state_dict(saved.load(saved.stored["optimizer"]))
-    for name, kind in () if as_parent else callback_kinds(trainer.plan).items():
+def _resume(state: TrainState, rank: Rank, checkpoint: SavedCheckpoint) -> None:
+    facts = checkpoint.manifest
+    _load_weights(state, checkpoint, afresh=set())
+    state.step, state.tokens, state.position = checkpoint.step, facts["tokens"], facts["samples"]
+    state.finished = facts["final"]
+    if facts.get("owes_validation"):
+        state.owes_validation, state.metrics = True, dict(facts["metrics"])
+    saved = SavedState(checkpoint, weights.shards_of(state.engine))
+    state.updater.load_state_dict(saved.load(saved.stored["optimizer"]))
+    for name, kind in callback_kinds(state.plan).items():
         if not (stored := saved.stored["callbacks"].get(name)):
             continue
         if (was := saved.stored["callback_kinds"][name]) == kind:
-            trainer.plan.callbacks[name].load_state_dict(saved.load(stored))
+            state.plan.callbacks[name].load_state_dict(saved.load(stored))
         else:
-            ctx.say(f"callbacks.{name} has changed from {was} to {kind}, so it starts afresh.")
+            rank.say(f"callbacks.{name} has changed from {was} to {kind}, so it starts afresh.")
 
 
-def _rewind(trainer: Trainer, step: int) -> None:
-    """Clear away what lies past `step`. Unusable checkpoints are set aside, not deleted."""
-    folder, guard = trainer.folder, trainer.lease.check
+def _branch(state: TrainState, rank: Rank, parent: SavedCheckpoint) -> None:
+    """Start from another run's checkpoint, with as much of it as `run.inherit` says."""
+    if problem := _problem_with(rank, parent):
+        raise Refused(f"run.parent: {problem}")
+    plan, facts = state.plan, parent.manifest
+    # Tables that follow from the settings, as rotary ones do, must follow the child's settings.
+    derived = state.engine.buffers.keys() - plan.network.state_dict().keys()
+    if plan.run.inherit == "weights":
+        rank.say(f"Starting from the weights of {parent.path}.")
+        read = TensorFiles(parent, "model-").whole
+        _fill(state, lambda name: None if name in derived else read(name))
+        return
+    rank.say(f"Starting from {parent.path}.")
+    _load_weights(state, parent, afresh=derived)
+    state.step, state.tokens = parent.step, facts["tokens"]
+    if facts["fingerprints"]["data"] == rank.folder.manifest()["fingerprints"]["data"]:
+        seq_len = plan.train.seq_len
+        state.position = facts["samples"] * facts.get("seq_len", seq_len) // seq_len
+    else:
+        rank.say("The data isn't the parent's, so it is read from its beginning.")
+    if parent.weights_only or facts["optimizer"] != plan.config.identity["optimizer"]:
+        rank.say("The parent has no state for this optimizer, which therefore starts afresh.")
+        return
+    saved = SavedState(parent, weights.shards_of(state.engine))
+    state.updater.load_state_dict(saved.load(saved.stored["optimizer"]))
+
+
+def _fill(state: TrainState, inherited: Weights | None) -> None:
+    """Set each tensor from `inherited`, or else the model's starting weights, or else the seed."""
+    plan = state.plan
+    assert plan.codec is not None
+    pretrained = plan.model.starting_weights(plan.network, plan.codec)
+
+    def given(name: str) -> Tensor | None:
+        tensor = inherited(name) if inherited else None
+        return pretrained(name) if tensor is None and pretrained else tensor
+
+    weights.fill(state.engine, plan.network, plan.run.seed, given)
+
+
+def _load_weights(state: TrainState, checkpoint: SavedCheckpoint, afresh: set[str]) -> None:
+    """Each rank reads only its own pieces. Those named in `afresh` are initialized instead."""
+    files, network = TensorFiles(checkpoint, "model-"), state.plan.network
+    for name, shard in weights.shards_of(state.engine).items():
+        if name in afresh:
+            like = network.named_tensors()[name]
+            whole = weights.initial_tensor(network, name, like, state.plan.run.seed)
+            shard.local.copy_(shard.cut(whole))
+        else:
+            shard.local.copy_(files.like(name, shard))
+    state.engine.weights_changed()
+
+
+def _rewind(
+    state: TrainState, rank: Rank, own: SavedCheckpoint | None, undone: Sequence[SavedCheckpoint]
+) -> None:
+    """Clear away what lies past `own`. Unusable checkpoints are set aside, not deleted."""
+    folder, guard, step = rank.folder, rank.lease.check, own.step if own else -1
     for checkpoint in folder.checkpoints.list():
-        if checkpoint.step > step:
-            names = (f"unusable-{checkpoint.path.name}-{n}" for n in itertools.count(1))
-            aside = next(p for p in map(checkpoint.path.with_name, names) if not p.exists())
-            guard()
-            checkpoint.path.rename(aside)
-            log.info(f"Moved {checkpoint.path.name} aside, to {aside}.")
-    for file in (folder.metrics_file, folder.texts_file):
+        if checkpoint.step <= step:
+            continue
         guard()
-        rows.rewind(file, step, guard)
+        if own and checkpoint in undone:
+            checkpoint.delete()
+            continue
+        names = (f"unusable-{checkpoint.path.name}-{n}" for n in itertools.count(1))
+        aside = next(path for path in map(checkpoint.path.with_name, names) if not path.exists())
+        checkpoint.path.rename(aside)
+        log.info(f"Moved {checkpoint.path.name} aside, to {aside}.")
+    guard()
+    rows.rewind(folder.metrics_file, step - 1 if state.owes_validation else step, guard)
+    guard()
+    rows.rewind(folder.texts_file, step, guard)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.contracts.strategy import Engine
+from treadle.contracts.tokenizer import Codec
 from treadle.plan.plan import Plan
 
 
@@ -27,6 +28,14 @@ def draw(
     return int(ids[torch.multinomial(chances, 1, generator=generator)])
 
 
+def prompt_ids(codec: Codec, prompt: str) -> list[int]:
+    """`prompt`, framed as the beginning of a document. It has at least one token."""
+    ids = codec.encode(prompt)
+    if codec.special.start is not None:
+        return [codec.special.start, *ids]
+    return ids or [codec.special.end or 0]  # Without a start token, documents follow an end.
+
+
 def continue_text(
     engine: Engine,
     plan: Plan,
@@ -38,8 +47,7 @@ def continue_text(
 ) -> str:
     codec = plan.codec
     assert codec is not None
-    start, end = codec.special.start, codec.special.end
-    given = ([] if start is None else [start]) + codec.encode(prompt) or [end or 0]
+    given, end = prompt_ids(codec, prompt), codec.special.end
     ids, generator = list(given), torch.Generator().manual_seed(plan.run.seed)
     # Always `max_tokens` passes: a rank that drew an end token alone would leave the rest waiting.
     for _ in range(max_tokens):

@@ -6,18 +6,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from treadle.errors import Failed, Refused
+from treadle.loop.state import Rank, TrainState
 from treadle.loop.weights import shards_of
 from treadle.nn import Shard
+from treadle.plan.plan import Plan
 from treadle.store import rows
-from treadle.store.checkpoints import state
-from treadle.store.checkpoints.writing import Files, Writer, staged_size
-
-if TYPE_CHECKING:
-    from treadle.loop.trainer import Trainer
-    from treadle.plan.plan import Plan
+from treadle.store.checkpoints.state import flatten
+from treadle.store.checkpoints.writing import CheckpointWriter, Files, staged_size
 
 T = TypeVar("T")
 
@@ -30,18 +28,21 @@ class _Pending:
 
 
 class Saver:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, state: TrainState, rank: Rank, on_commit: Callable[[], None]) -> None:
+        self._state, self._rank, self._on_commit = state, rank, on_commit
         self._pending: _Pending | None = None
-        peers, path = trainer.peers, trainer.folder.checkpoints.path
-        self._writer = Writer(path, peers.rank, trainer.lease, peers.fabric.device)
+        self._fingerprints = rank.folder.manifest()["fingerprints"]
+        peers, path = rank.peers, rank.folder.checkpoints.path
+        self._writer = CheckpointWriter(path, peers.rank, rank.lease, peers.fabric.device)
+        self.last_step = 0
+        """That of the last save that this process began."""
 
     @property
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending.files.done()
 
     def reserve(self) -> None:
-        engine, optimizer = self._trainer.engine, self._trainer.plan.optimizer
+        engine, optimizer = self._state.engine, self._state.plan.optimizer
         owned = [shard.local for shard in engine.parameters.values() if shard.owner]
         state_bytes = optimizer.state_bytes * sum(tensor.numel() for tensor in owned)
         spare = 1 << 20
@@ -49,14 +50,14 @@ class Saver:
 
     def snapshot(self) -> tuple[dict[str, Shard], Any]:
         """The optimizer's and the callbacks' state, as tensors and JSON."""
-        trainer = self._trainer
+        state = self._state
         tensors: dict[str, Shard] = {}
-        callbacks = {name: hooks.state_dict() for name, hooks in trainer.plan.callbacks.items()}
-        parts = {"optimizer": trainer.updater.state_dict(), "callbacks": callbacks}
-        first = trainer.peers.rank == 0
-        skeleton = {key: state.flatten(part, key, tensors, first) for key, part in parts.items()}
-        skeleton["callback_kinds"] = callback_kinds(trainer.plan)
-        weights = shards_of(trainer.engine)
+        callbacks = {name: hooks.state_dict() for name, hooks in state.plan.callbacks.items()}
+        parts = {"optimizer": state.updater.state_dict(), "callbacks": callbacks}
+        first = self._rank.is_main
+        skeleton = {key: flatten(part, key, tensors, first) for key, part in parts.items()}
+        skeleton["callback_kinds"] = callback_kinds(state.plan)
+        weights = shards_of(state.engine)
         for key, shard in tensors.items():
             if shard.name != key and _box(shard) != _box(weights.get(shard.name)):
                 raise Refused(
@@ -67,44 +68,46 @@ class Saver:
 
     def start(self) -> None:
         self.finish()
-        trainer, ctx = self._trainer, self._trainer.ctx
-        model, tree = shards_of(trainer.engine), trainer.plan.config.tree
+        state, config = self._state, self._state.plan.config
+        model = shards_of(state.engine)
         facts = {
-            "samples": trainer.position,
-            "tokens": ctx.tokens,
-            "final": ctx.finished,
-            "metrics": dict(ctx.metrics),
-            "layout": str(trainer.plan.layout),
-            "seq_len": trainer.plan.train.seq_len,
-            "optimizer": trainer.plan.config.identity["optimizer"],
-            "seed": tree["run"]["seed"],
-            "fingerprints": trainer.fingerprints,
+            "samples": state.position,
+            "tokens": state.tokens,
+            "final": state.finished,
+            "metrics": dict(state.metrics),
+            "owes_validation": state.owes_validation,
+            "skips": len(state.skips),
+            "layout": str(state.plan.layout),
+            "seq_len": state.plan.train.seq_len,
+            "optimizer": config.identity["optimizer"],
+            "seed": config.run.seed,
+            "fingerprints": self._fingerprints,
             "shapes": {name: list(shard.shape) for name, shard in model.items()},
         }
-        with trainer.watchdog.excused():
+        with self._rank.watchdog.excused():
             tensors, skeleton = self.snapshot()
             self._check_whole([*model.values(), *tensors.values()])
-            files = self._writer.start(ctx.step, model, tensors, skeleton)
-        self._pending = _Pending(ctx.step, facts, files)
+            files = self._writer.start(state.step, model, tensors, skeleton)
+        self._pending, self.last_step = _Pending(state.step, facts, files), state.step
 
     def finish(self) -> None:
         """Wait for the save in progress, if there is one, and make it a checkpoint."""
         if (pending := self._pending) is None:
             return
-        self._pending, trainer = None, self._trainer
+        self._pending, rank = None, self._rank
         written = self._on_all(pending.step, pending.files.result)
 
         def commit() -> None:
-            if trainer.peers.rank == 0:
-                for file in (trainer.folder.metrics_file, trainer.folder.texts_file):
+            if rank.is_main:
+                for file in (rank.folder.metrics_file, rank.folder.texts_file):
                     rows.sync(file)
                 files = {name: entry for part in written for name, entry in part.items()}
                 self._writer.commit(pending.step, pending.facts, files)
 
         self._on_all(pending.step, commit)
-        with trainer.watchdog.excused():
-            trainer.call("on_checkpoint")
-        if trainer.peers.rank == 0:
+        with rank.watchdog.excused():
+            self._on_commit()
+        if rank.is_main:
             self._writer.sweep()
 
     def close(self) -> None:
@@ -112,26 +115,26 @@ class Saver:
 
     def _check_whole(self, shards: Sequence[Shard]) -> None:
         """Or it would come out only on a resume, when retention has deleted the sound ones."""
-        peers = self._trainer.peers
+        peers = self._rank.peers
         owned = sum(shard.local.numel() for shard in shards if shard.owner)
         wanted = sum(math.prod(shard.shape) for shard in shards) if peers.rank == 0 else 0
         if peers.sum([owned - wanted])[0]:
             raise Failed(
-                f"Saving step {self._trainer.ctx.step} failed: the ranks' Shards don't add up to "
+                f"Saving step {self._state.step} failed: the ranks' Shards don't add up to "
                 "whole tensors. Each state_dict() must give the same Shards on every rank."
             )
 
     def _on_all(self, step: int, work: Callable[[], T]) -> list[T]:
         """Each rank's result. If any rank can't write, all fail."""
-        trainer, result, problem = self._trainer, None, None
+        rank, result, problem = self._rank, None, None
         try:
-            with trainer.watchdog.excused():
+            with rank.watchdog.excused():
                 result = work()
         except OSError as error:
-            problem = f"{error} (rank {trainer.peers.rank})"
-        outcomes: list[tuple[Any, str | None]] = trainer.peers.gather((result, problem))
+            problem = f"{error} (rank {rank.peers.rank})"
+        outcomes: list[tuple[Any, str | None]] = rank.peers.gather((result, problem))
         if problems := [problem for _, problem in outcomes if problem]:
-            trainer.lease.check()
+            rank.lease.check()
             self._writer.discard(step)
             raise Failed(
                 f"Saving step {step} failed: {problems[0]}. Earlier checkpoints are whole; "

@@ -60,7 +60,7 @@ class Root(nn.Module):
         for name, values in {**output.losses, **output.metrics}.items():
             if values.shape != batch.real.shape:
                 raise ValueError(f"'{name}' must have one value a sequence, not {values.shape}")
-            total = (values.float() * batch.real).sum() / self.sequence_parts
+            total = values.float().where(batch.real > 0, 0).sum() / self.sequence_parts
             totals[name] = total.detach()
             if name in output.losses:
                 share = share + total * batch.sequence_scale

@@ -1,4 +1,4 @@
-"""Joins the other ranks, and talks to them on the host, where it never makes the GPU wait."""
+"""The other ranks, through Fabric: joining them, and the few collectives that the loop needs."""
 
 import datetime
 import os
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from lightning.fabric.plugins.collectives.torch_collective import TorchCollective
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.strategies.ddp import DDPStrategy
 from torch import Tensor
@@ -21,84 +22,77 @@ NEVER = datetime.timedelta(days=7)
 
 
 class Peers:
-    def __init__(self, device_type: str) -> None:
-        self.size = int(os.environ.get("WORLD_SIZE", 1))
-        self.rank = int(os.environ.get("RANK", 0)) if self.size > 1 else 0
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        self.shape = (self.size // per_node, per_node)
-        self.fabric = self._join(device_type)
-        self._host = dist.new_group(backend="gloo", timeout=NEVER) if self.size > 1 else None
+    """All ranks call each method together. Only `sum_on_device` involves the GPU.
+
+    The others run on the host over gloo, so that they never make it wait for queued kernels.
+    """
+
+    def __init__(self, device_type: str, size: int | None = None) -> None:
+        size = size or int(os.environ.get("WORLD_SIZE", 1))
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size)) if size > 1 else 1
+        self.shape = (size // per_node, per_node)
+        plugins: Any = [_LaunchedRanks(size, per_node)]
+        self.fabric = Fabric(
+            accelerator=device_type,
+            num_nodes=size // per_node,
+            devices=per_node,
+            strategy=_MeetingAtOurStore() if size > 1 else "auto",
+            plugins=plugins,
+        )
+        self.fabric.launch()
+        self.rank, self.size = self.fabric.global_rank, self.fabric.world_size
+        self._devices, self._hosts = TorchCollective(), TorchCollective()
+        if size > 1:
+            self._hosts.create_group(backend="gloo", timeout=NEVER)
 
     @classmethod
     def alone(cls, device_type: str) -> "Peers":
         """For a process that runs a model by itself, whatever its environment says."""
-        peers = cls.__new__(cls)
-        peers.size, peers.rank, peers.shape, peers._host = 1, 0, (1, 1), None
-        peers.fabric = peers._join(device_type)
-        return peers
-
-    def _join(self, device_type: str) -> Fabric:
-        local_rank = int(os.environ.get("LOCAL_RANK", 0)) if self.size > 1 else 0
-        plugins: Any = [_AlreadyStarted(self.rank, local_rank, self.shape)]
-        if self.size == 1:
-            return Fabric(accelerator=device_type, devices=1, plugins=plugins)
-        if device_type == "cuda":
-            torch.cuda.set_device(local_rank)
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
-            store=open_store(self.rank, self.size, NEVER),
-            rank=self.rank,
-            world_size=self.size,
-            timeout=NEVER,
-        )
-        nodes, devices = self.shape
-        fabric = Fabric(
-            accelerator=device_type,
-            devices=devices,
-            num_nodes=nodes,
-            strategy=DDPStrategy(process_group_backend="nccl" if device_type == "cuda" else "gloo"),
-            plugins=plugins,
-        )
-        fabric.launch()
-        return fabric
+        return cls(device_type, size=1)
 
     def try_devices(self) -> None:
         """A faulty link between GPUs shows at the first collective: have it before slow work."""
         self.sum_on_device(torch.ones(1, device=self.fabric.device)).item()
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, dist.ReduceOp.SUM)
+        return self._reduce(values, "sum")
 
     def max(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, dist.ReduceOp.MAX)
+        return self._reduce(values, "max")
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
-        if self._host is None:
+        if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._host)
-        return values
+        return self._hosts.all_gather_object([None] * self.size, value)
+
+    def from_main(self, value: T) -> T:
+        """Rank 0's value."""
+        if self.size == 1:
+            return value
+        received: T = self._hosts.broadcast_object_list([value], 0, torch.device("cpu"))[0]
+        return received
+
+    def barrier(self) -> None:
+        self.sum([0])
 
     def sum_on_device(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)  # Fabric's own would average.
-        return tensor
+        # Not `fabric.all_reduce`, whose barrier would make the host wait for the GPU.
+        return self._devices.all_reduce(tensor) if self.size > 1 else tensor
 
-    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
-        if self._host is None:
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        if self.size == 1:
             return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, operation, group=self._host)
-        return tensor.tolist()
+        return self._hosts.all_reduce(torch.tensor(values, dtype=torch.float64), operation).tolist()
 
 
-class _AlreadyStarted(LightningEnvironment):
-    """Keeps Fabric from starting processes, or guessing at a cluster from the environment."""
+class _LaunchedRanks(LightningEnvironment):
+    """Tells Fabric that a launcher has started the ranks, so that it guesses at no cluster."""
 
-    def __init__(self, rank: int, local_rank: int, shape: tuple[int, int]) -> None:
+    def __init__(self, size: int, per_node: int) -> None:
         super().__init__()
-        self._local_rank, self._node = local_rank, rank // shape[1]
+        self._local_rank = int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0
+        self._node_rank = int(os.environ.get("RANK", 0)) // per_node if size > 1 else 0
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -108,4 +102,20 @@ class _AlreadyStarted(LightningEnvironment):
         return self._local_rank
 
     def node_rank(self) -> int:
-        return self._node
+        return self._node_rank
+
+
+class _MeetingAtOurStore(DDPStrategy):
+    """Fabric's strategy, whose own meeting place would listen on every network interface."""
+
+    def setup_environment(self) -> None:
+        if self.root_device.type == "cuda":
+            torch.cuda.set_device(self.root_device)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if self.root_device.type == "cuda" else "gloo",
+            store=open_store(self.global_rank, self.world_size, NEVER),
+            rank=self.global_rank,
+            world_size=self.world_size,
+            timeout=NEVER,
+        )
+        super().setup_environment()

@@ -13,7 +13,7 @@ from treadle import Checkpoints, Refused
 from treadle.nn import Shard
 from treadle.store.checkpoints import catalog, state
 from treadle.store.checkpoints.reading import SavedState, TensorFiles
-from treadle.store.checkpoints.writing import Writer
+from treadle.store.checkpoints.writing import CheckpointWriter
 from treadle.store.lease import Lease
 
 
@@ -22,7 +22,7 @@ def save(folder, models, kept=None):
     files, tensors = {}, {}
     skeleton = state.flatten(kept, "kept", tensors, True)
     for rank, model in enumerate(models):
-        writer = Writer(folder, rank, Lease(folder, 0), torch.device("cpu"))
+        writer = CheckpointWriter(folder, rank, Lease(folder, 0), torch.device("cpu"))
         files |= writer.start(1, model, {} if rank else tensors, skeleton).result()
         writer.close()
     writer.commit(1, {"metrics": {"val/loss": 1.5}}, files)
@@ -116,7 +116,7 @@ def test_what_cannot_be_held_is_refused_by_key(value):
 
 
 def test_nodes_that_share_no_folder_fail_the_save(tmp_path):
-    writer = Writer(tmp_path, 0, Lease(tmp_path, 0), torch.device("cpu"))
+    writer = CheckpointWriter(tmp_path, 0, Lease(tmp_path, 0), torch.device("cpu"))
     files = writer.start(1, {}, {}, {}).result() | {"model-00008.safetensors": {}}
     with pytest.raises(OSError, match="don't share the run folder"):
         writer.commit(1, {}, files)

@@ -8,6 +8,7 @@ import torch
 import hf_models as hf
 import tiny
 from treadle.loop.feed import Feed
+from treadle.ranks.peers import Peers
 from treadle.testing import run
 from treadle_tools.inference.exporting import export
 from treadle_tools.inference.trained import Trained
@@ -30,7 +31,7 @@ def test_twenty_steps_match_a_plain_loop(kind, overrides, tmp_path):
     folder = run(tiny.FILE, [*overrides, *settings, f"model.pretrained={tmp_path / 'model'}"])
 
     plan = Trained.open(folder, "last").plan
-    feed = Feed(plan, plan.samples("train"), 0, 0, torch.device("cpu"))
+    feed = Feed(plan, plan.samples("train"), 0, 0, Peers.alone("cpu"))
     groups = [
         {
             "params": [p for p in theirs.parameters() if (p.ndim > 1) == decays],

@@ -15,7 +15,13 @@ import xxhash
 from torch import Tensor
 
 from treadle.nn import Shard
-from treadle.store.checkpoints.catalog import FORMAT, Checkpoints, folder_name, write_manifest
+from treadle.store.checkpoints.catalog import (
+    FORMAT,
+    Checkpoints,
+    SavedCheckpoint,
+    folder_name,
+    write_manifest,
+)
 from treadle.store.checkpoints.state import TYPE_NAMES
 from treadle.store.files import sync_folder
 from treadle.store.lease import Lease
@@ -26,7 +32,7 @@ _BLOCK = 1 << 26
 Files = dict[str, dict[str, Any]]
 
 
-class Writer:
+class CheckpointWriter:
     """One rank's part in saving, one checkpoint at a time."""
 
     def __init__(self, folder: Path, rank: int, lease: Lease, device: torch.device) -> None:
@@ -70,6 +76,8 @@ class Writer:
             raise OSError(errno.ENOENT, reason)
         write_manifest(unfinished, {"format": FORMAT, "step": step, **facts, "files": files})
         sync_folder(unfinished)
+        if final.exists():  # Saved before this step's validation, which has now been done.
+            SavedCheckpoint(final, step).delete(later=True)
         unfinished.rename(final)
         sync_folder(self._folder)
         sync_folder(self._folder.parent)

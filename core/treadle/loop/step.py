@@ -1,0 +1,103 @@
+"""One optimizer step. Its results stay on the device: nothing here waits for the GPU."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.contracts.optimizer import Update
+from treadle.loop.feed import Share
+from treadle.loop.state import TrainState
+from treadle.loop.weights import derive_seed
+from treadle.ranks.peers import Peers
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int
+    samples: range
+    lr: float
+    loss: Tensor
+    """The mean over the step's targets, on all ranks. NaN if the step was skipped."""
+    grad_norm: Tensor
+    totals: Mapping[str, Tensor]
+    """This rank's share of each other value that the model or objective sums over sequences."""
+
+
+class Stepper:
+    def __init__(self, state: TrainState, peers: Peers) -> None:
+        self._state, self._peers = state, peers
+        self._has_diverged = torch.zeros((), dtype=torch.bool, device=peers.fabric.device)
+
+    def step(self, share: Share) -> StepResult:
+        state, plan, engine = self._state, self._state.plan, self._state.engine
+        seed_generators(plan.run.seed, state.step, self._peers)
+        per_target, per_sequence = 1 / (share.targets or 1), 1 / plan.train.global_batch
+        scales = {"target_scale": per_target, "sequence_scale": per_sequence}
+        totals = dict(engine.forward_backward([batch.replace(**scales) for batch in share.batches]))
+        gradients = engine.gradients()
+
+        loss, norm = self._sum_over_ranks(totals.pop("loss"), gradients)
+        # Once a step isn't finite, it and all later ones are skipped until the host notices.
+        self._has_diverged = skip = self._has_diverged | ~_is_finite(loss) | ~_is_finite(norm**2)
+        divisor = torch.where(skip, 1.0, _clipping_divisor(norm, plan.train.clip))
+
+        device = next(iter(gradients.values())).device  # The host, if the strategy offloads.
+        lr = plan.optimizer.lr * plan.schedule.factor(state.step, state.steps)
+        update = Update(
+            step=state.step,
+            lr=lr,
+            gradients=gradients,
+            divisor=divisor.to(device),
+            skip=skip.float().to(device),
+            copies=engine.working_copies(),
+        )
+        state.updater.step(update)
+        engine.weights_updated(update.copies.keys())
+        mean_loss = torch.where(skip, torch.nan, loss * per_target)
+        return StepResult(state.step, share.samples, lr, mean_loss, norm, totals)
+
+    def _sum_over_ranks(
+        self, loss: Tensor, gradients: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The step's summed loss, and the norm of its whole gradient."""
+        shards = self._state.engine.parameters
+        # Where ranks hold copies of one piece, only its owner counts it.
+        squares = squared_norm(grad for name, grad in gradients.items() if shards[name].owner)
+        squares = squares.to(self._peers.fabric.device, non_blocking=True)
+        loss, squares = self._peers.sum_on_device(torch.stack([loss.double(), squares]))
+        return loss, squares.sqrt().float()
+
+
+def _clipping_divisor(norm: Tensor, clip: float | None) -> Tensor:
+    """max(1, norm / clip): dividing the gradients by it brings their norm down to `clip`."""
+    if not clip:
+        return torch.ones_like(norm)
+    return ((norm + 1e-6) / clip).clamp(min=1.0)
+
+
+def _is_finite(value: Tensor) -> Tensor:
+    return value.float().isfinite()
+
+
+def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
+    if not (filled := [tensor for tensor in tensors if tensor.numel()]):
+        return torch.zeros((), dtype=torch.float64)
+    # A CPU sums in order, which in fp32 would make the norm depend on the layout.
+    dtype = torch.float32 if filled[0].is_cuda else torch.float64
+    return torch.stack(torch._foreach_norm(filled, 2, dtype=dtype)).double().square().sum()
+
+
+def seed_generators(run_seed: int, step: int, peers: Peers) -> None:
+    """Randomness follows from the step, so a checkpoint needs no generator's state."""
+    seed = derive_seed(run_seed, "step", step, peers.rank)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if peers.fabric.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
