@@ -3,6 +3,7 @@
 import errno
 from dataclasses import replace
 
+from treadle.console import log
 from treadle.contracts.dataset import Dataset, Prepared, Workspace
 from treadle.contracts.tokenizer import Codec, Tokenizer
 from treadle.data.cache import digest, drafted, locked, read_json, write_json
@@ -13,9 +14,12 @@ _FORMAT = 1
 
 
 def prepare_data(
-    dataset: Dataset, tokenizer: Tokenizer, workspace: Workspace
+    dataset: Dataset, tokenizer: Tokenizer, workspace: Workspace, kept: Codec | None = None
 ) -> tuple[Codec, Prepared]:
-    """Make the codec and prepare the data with it. Whatever the cache already holds is reused."""
+    """Make the codec and prepare the data with it. Whatever the cache already holds is reused.
+
+    `kept` is the codec that a run began with. It is used even if `tokenizer` now makes another.
+    """
     try:
         workspace.cache.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -24,7 +28,7 @@ def prepare_data(
             "with run.cache=FOLDER."
         ) from None
     try:
-        codec = _fitted(dataset, tokenizer, workspace) if tokenizer.fits else tokenizer.build(())
+        codec = _codec(dataset, tokenizer, workspace, kept)
         prepared = dataset.prepare(codec, workspace)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -35,6 +39,22 @@ def prepare_data(
             "kept: mend that and run the command again, or choose another run.cache."
         ) from None
     return codec, replace(prepared, notes=(*codec.notes, *prepared.notes))
+
+
+def _codec(
+    dataset: Dataset, tokenizer: Tokenizer, workspace: Workspace, kept: Codec | None
+) -> Codec:
+    try:
+        codec = _fitted(dataset, tokenizer, workspace) if tokenizer.fits else tokenizer.build(())
+        if kept is None or kept.fingerprint() == codec.fingerprint():
+            return codec
+        fate = "would get other tokens from the same settings."
+    except Refused as error:
+        if kept is None:
+            raise
+        fate = f"would be refused: {error}"
+    log.warning(f"This run goes on with the tokenizer that it began with. A new run {fate}")
+    return kept
 
 
 def _fitted(dataset: Dataset, tokenizer: Tokenizer, workspace: Workspace) -> Codec:

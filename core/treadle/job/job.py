@@ -36,6 +36,13 @@ class Job:
         self.config = config
         self.plan = Plan.of(config, assumed_hardware=hardware)
         self.folder = RunFolder(config.dir)
+        self.began_earlier = manifest.began_earlier(self.folder, self.plan)
+        """Whether an older Treadle read this run's inputs. The run then goes on as it began."""
+        if self.began_earlier:
+            self.plan = self.plan.replace(
+                codec=self.plan.tokenizer.load(self.folder.tokenizer),
+                model=self.plan.model.load(self.folder.path / "model"),
+            )
         self.dry_run = dry_run
         """Whether to stop short of starting or submitting anything."""
         self.fingerprints: dict[str, str] = {}
@@ -78,7 +85,8 @@ class Job:
 
         workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
         workspace = Workspace(cache=self.config.cache, workers=workers or 1, shard=shard)
-        codec, prepared = prepare_data(self.plan.data, self.plan.tokenizer, workspace)
+        kept = self.plan.codec if self.began_earlier else None
+        codec, prepared = prepare_data(self.plan.data, self.plan.tokenizer, workspace, kept)
         self.plan = self.plan.replace(codec=codec, prepared=prepared)
         for note in prepared.notes:
             log.info(note)

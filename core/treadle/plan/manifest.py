@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from treadle.config import identity
 from treadle.config.keys import operational_keys
 from treadle.console import log
 from treadle.plan import git, software
@@ -19,6 +20,16 @@ from treadle.store.folder import FORMAT, RunFolder
 
 if TYPE_CHECKING:
     from treadle.plan.plan import Plan
+
+READING = 2
+"""Raised when a correction makes the built-ins read the same inputs differently, or refuse them."""
+
+
+def began_earlier(folder: RunFolder, plan: Plan) -> bool:
+    """Whether `folder` holds this run, prepared before the latest `READING`."""
+    stored = folder.manifest() if folder.exists() else {}
+    is_this_run = not identity.differences(stored.get("identity", {}), plan.config.identity)
+    return is_this_run and stored.get("reading", 1) < READING and folder.prepared() is not None
 
 
 def record(folder: RunFolder, plan: Plan, fingerprints: dict[str, str]) -> None:
@@ -36,6 +47,8 @@ def record(folder: RunFolder, plan: Plan, fingerprints: dict[str, str]) -> None:
         "git": _git_state(plan),
         "attempts": [],
     }
+    if fingerprints and not manifest["fingerprints"]:
+        manifest["reading"] = READING
     manifest["fingerprints"] |= fingerprints
     write_json(folder.path / "manifest.json", manifest)
 
