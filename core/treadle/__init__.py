@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from treadle.config.recipe import Recipe, conf
     from treadle.config.resolved import Config
     from treadle.config.settings import Run, Train
+    from treadle.contracts.adapter import Adapter
     from treadle.contracts.callback import Callback, StepLoss
     from treadle.contracts.component import (
         API_VERSION,
@@ -53,6 +54,7 @@ _HOMES = {
     "treadle.config.recipe": "Recipe conf",
     "treadle.config.resolved": "Config",
     "treadle.config.settings": "Run Train",
+    "treadle.contracts.adapter": "Adapter",
     "treadle.contracts.callback": "Callback StepLoss",
     "treadle.contracts.component": "API_VERSION Component Finding LocalPath Operational PathOrName",
     "treadle.contracts.dataset": (
@@ -79,14 +81,13 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "API_VERSION", "Callback", "Checkpoints", "Codec", "Component", "Config", "Context", "Dataset",
-    "Engine", "Examination", "Example", "Failed", "Finding", "FitSample", "Hardware", "Job",
-    "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational", "Optimizer",
+    "API_VERSION", "Adapter", "Callback", "Checkpoints", "Codec", "Component", "Config", "Context",
+    "Dataset", "Engine", "Examination", "Example", "Failed", "Finding", "FitSample", "Hardware",
+    "Job", "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational", "Optimizer",
     "PathOrName", "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples",
-    "SavedCheckpoint", "Schedule", "SpecialIds", "Split", "Stage", "StepLoss",
-    "StoreInfo", "Strategy",
-    "Tokenizer", "Train", "TreadleError", "Update", "Updater", "Weights", "Window", "Workspace",
-    "conf", "did_you_mean", "import_extra", "train",
+    "SavedCheckpoint", "Schedule", "SpecialIds", "Split", "Stage", "StepLoss", "StoreInfo",
+    "Strategy", "Tokenizer", "Train", "TreadleError", "Update", "Updater", "Weights", "Window",
+    "Workspace", "conf", "did_you_mean", "import_extra", "train",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

@@ -12,8 +12,10 @@ from treadle.errors import Refused
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from treadle.contracts.adapter import Adapter
     from treadle.contracts.tokenizer import Codec
     from treadle.nn import Network
+    from treadle.plan.plan import Plan
 
 
 class Weights(Protocol):
@@ -60,6 +62,17 @@ class Model(Component, ABC):
     def starting_weights(self, network: Network, codec: Codec) -> Weights | None:
         """Pretrained weights. What they lack is filled by `Network.initialize`."""
         return None
+
+    def adaptation(self, plan: Plan) -> Adapter | None:
+        """The adapter to attach to what `build` makes. Other methods still get the plain network.
+
+        It is called before there is a `plan.network`.
+        """
+        return None
+
+    def published_names(self, network: Network, layer: str) -> tuple[str, ...]:
+        """What an export calls a linear layer: several names, if it cuts a fused one apart."""
+        return (layer,)
 
     @property
     def exports(self) -> bool:

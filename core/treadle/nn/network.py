@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypeVar, cast
 
@@ -64,6 +64,8 @@ class Structure:
     input; `colwise` gathers the sequence and divides an `nn.Linear`'s outputs; `rowwise` divides
     its inputs and scatters the sequence again. The head is always divided.
     """
+    tp_cuts: Mapping[str, int] = field(default_factory=dict)
+    """By name, further tensors that it divides, such as an adapter's, each along this dimension."""
     tp_divides: Mapping[str, int] = field(default_factory=dict)
     """What the degree of tensor parallelism must divide, by the setting to blame."""
     kv_heads: int | None = None
@@ -73,6 +75,8 @@ class Structure:
     """Forward and backward, for MFU. The default is 6 for each parameter."""
     metrics: Sequence[str] = ()
     """The names in `Output.losses` and `Output.metrics`, so that preflight knows them."""
+    head_weight: Callable[[nn.Linear], Tensor] | None = None
+    """Makes the head's matrix from its layer, if that isn't simply the layer's `weight`."""
 
     @staticmethod
     def match(patterns: Mapping[str, T], name: str) -> T | None:

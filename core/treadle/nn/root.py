@@ -43,9 +43,9 @@ class Root(nn.Module):
         scale = batch.target_scale / copies
         # An objective with a loss of its own may rescale it, so its gradient isn't known yet.
         known = type(self.objective).loss is Objective.loss and self.head_gradient is not None
-        layer = self.network.head_layer
+        layer, make_weight = self.network.head_layer, self.network.structure.head_weight
         head = Head(
-            weight=layer.weight,
+            weight=make_weight(layer) if make_weight else layer.weight,
             bias=layer.bias,
             vocab_size=self.vocab_size,
             transform=self.network.before_head,

@@ -57,7 +57,7 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     trained = _trained(plan.network)
     kept, backward = _activations(plan, tokens)
     ranks_sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
-    saved_frozen = _frozen_bytes(plan.network, plan)
+    saved_frozen = 0 if plan.unsaved else _frozen_bytes(plan.network, plan)
     return Memory(
         weights=int(_weights(plan)),
         gradients=int(_gradients(plan)),
@@ -143,6 +143,8 @@ def _loss(plan: Plan, tokens: float) -> float:
         needed += logits * _FP32
     if plan.layout.gathers and head.requires_grad:  # It can't be added straight to a shard.
         needed += rows * width * _FP32
+    if plan.network.structure.head_weight:  # The matrix that it makes, and that one's gradient.
+        needed += rows * width * (2 * working + _FP32)
     return needed
 
 

@@ -17,6 +17,7 @@ from treadle.plan.stages import later_stages
 if TYPE_CHECKING:
     from treadle.config.resolved import Config
     from treadle.config.settings import Run, Train
+    from treadle.contracts.adapter import Adapter
     from treadle.contracts.callback import Callback
     from treadle.contracts.dataset import Dataset, Prepared, Samples, Split
     from treadle.contracts.launcher import Launcher
@@ -132,7 +133,17 @@ class Plan:
             return self.assumed_network
         return self.build_network()
 
-    def build_network(self) -> Network:
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """All that changes the model's own network: an adapter, frozen weights, or both."""
+        return self.model.adaptation(self)
+
+    @cached_property
+    def base_network(self) -> Network:
+        """`network` without the adapter, as the model's own methods expect it."""
+        return self.network if self.adapter is None else self.build_network(adapted=False)
+
+    def build_network(self, adapted: bool = True) -> Network:
         """A new network on the meta device, with its weights tied."""
         import torch
 
@@ -140,11 +151,28 @@ class Plan:
         with torch.device("meta"):
             network = self.model.build(vocab_size, self.train.seq_len)
         network.tie()
+        if adapted and self.adapter is not None:
+            with torch.device("meta"):
+                self.adapter.attach(network, self.model)
         return network
 
     @cached_property
+    def unsaved(self) -> frozenset[str]:
+        """The tensors that checkpoints leave out, because the starting weights give them."""
+        if self.adapter is None:
+            return frozenset()
+        parameters = self.network.named_parameters(remove_duplicate=False)
+        return frozenset(name for name, parameter in parameters if not parameter.requires_grad)
+
+    @cached_property
     def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.network.parameters())
+        """Of the model itself, without an adapter's."""
+        return sum(parameter.numel() for parameter in self.base_network.parameters())
+
+    @cached_property
+    def trained_count(self) -> int:
+        """The parameters that training changes."""
+        return sum(p.numel() for p in self.network.parameters() if p.requires_grad)
 
     @property
     def precision(self) -> Literal["fp32", "bf16", "fp8"]:

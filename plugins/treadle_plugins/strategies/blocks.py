@@ -45,7 +45,14 @@ def _recomputing(forward: Callable[..., Any], selective: bool, *args: Any, **kwa
 
 
 def _keep_dear() -> Any:
-    return create_selective_checkpoint_contexts(_DEAR_TO_RECOMPUTE)
+    return create_selective_checkpoint_contexts(_selective_policy)
+
+
+def _selective_policy(_context: object, op: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+    is_custom_matmul = str(op).endswith("_matmul.default")  # Such as an adapted layer's.
+    if op in _DEAR_TO_RECOMPUTE or is_custom_matmul:
+        return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _keep_nothing() -> Any:

@@ -79,6 +79,8 @@ class MeshEngine(Engine):
             return
         gradients = self.gradients()
         partial = [g for name, g in gradients.items() if self.slots[name].tp_cut is None]
+        if not partial:
+            return
         flat = torch.cat([gradient.flatten() for gradient in partial])
         dist.all_reduce(flat, group=self.mesh.tp.group)
         for gradient, total in zip(partial, flat.split([g.numel() for g in partial]), strict=True):

@@ -163,5 +163,7 @@ class Auto(FSDP2):
         if plan.world_size == 1:
             return Single().layout(plan)
         sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
-        state = plan.parameter_count * (10 + plan.optimizer.state_bytes) * sharing
+        # A trained weight has a master, a working copy and a gradient. A frozen one takes 2 bytes.
+        frozen = max(0, plan.parameter_count - plan.trained_count)
+        state = (plan.trained_count * (10 + plan.optimizer.state_bytes) + 2 * frozen) * sharing
         return DDP().layout(plan) if state < plan.hardware.memory / 3 else super().layout(plan)

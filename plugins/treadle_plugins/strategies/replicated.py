@@ -1,7 +1,8 @@
 """The engine for `single`, `ddp` and `tp`, where a rank holds its weights all the time.
 
-In bf16 the network has working copies of the master weights, refreshed once a step. Gradients are
-summed over micro-batches, and then over replicas, in one flat buffer for each block.
+In bf16 the network has working copies of the master weights, refreshed once a step. A frozen
+weight has no master. Gradients are summed over micro-batches, and then over replicas, in one flat
+buffer for each block.
 """
 
 from collections.abc import Collection, Mapping
@@ -27,7 +28,7 @@ class ReplicatedEngine(MeshEngine):
         for name, slot in slots.items():
             slot.allocate(self.device, self.working_type)
             master = working = slot.tensor.detach()
-            if self.master_type != self.working_type:
+            if slot.tensor.requires_grad and self.master_type != self.working_type:
                 master = torch.empty_like(working, dtype=self.master_type)
                 self._copies[name] = working
             shards[name] = self.shard(name, master)

@@ -41,7 +41,8 @@ class ShardedEngine(MeshEngine):
             inside = set(module.modules())
             for slot in slots.values():
                 if slot.tensor.is_meta and any(holder in inside for holder, _ in slot.holders):
-                    slot.allocate(self.device, self.master_type)
+                    trains = slot.tensor.requires_grad
+                    slot.allocate(self.device, self.master_type if trains else self.working_type)
             fully_shard(
                 module,
                 mesh=mesh,

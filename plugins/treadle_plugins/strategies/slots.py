@@ -34,7 +34,9 @@ class Slot:
             setattr(module, attribute, tensor)
 
     def allocate(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        self.set(torch.empty_like(self.tensor, device=device, dtype=dtype))
+        """Integers, such as a quantised weight's codes, keep their type."""
+        kept = not self.tensor.is_floating_point()
+        self.set(torch.empty_like(self.tensor, device=device, dtype=None if kept else dtype))
 
 
 def slots_of(network: Network) -> dict[str, Slot]:

@@ -59,6 +59,9 @@ def apply(root: Root, slots: dict[str, Slot], axis: Axis) -> None:
             _add_bias_late(module, slots)
             module.register_forward_hook(partial(_scatter_output, route))
 
+    for name, dim in structure.tp_cuts.items():
+        holder, _, attribute = name.rpartition(".")
+        divide(network.get_submodule(holder), attribute, dim)
     divide(head, "bias", 0)
     assert axis.group is not None
     root.split = VocabularySplit(axis.group, divide(head, "weight", 0))
