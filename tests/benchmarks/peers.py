@@ -1,102 +1,76 @@
-"""Times another trainer's step: `peers.py PEER SHAPE MICRO_BATCH`. Prints one line of JSON.
+"""Times a peer's step: `peers.py SHAPE MICRO_BATCH [--chunks N] [--fp8]`. Prints one line of JSON.
 
-PEER is transformers+compile, torchtitan, torchtitan+fsdp or torchtitan+fp8 (torchtitan 0.2.2). Its
-own model, loss and compilation run on random tokens with no data loading or logging, which favours
-it. Weights and AdamW are fp32, arithmetic is bf16, and gradients are clipped.
+The peer's own model, loss and compilation run on random tokens with no data loading or logging,
+which favours it. Weights and AdamW are fp32, arithmetic is bf16, and gradients are clipped.
 """
 
+import argparse
 import json
 import os
-import sys
 import time
 
+import peer_models
 import torch
 from shapes import SHAPES
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from turns import wait_for_turn
 
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
-def transformers_gpt(shape):
-    from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(
-        vocab_size=shape.vocab,
-        n_positions=shape.seq_len,
-        n_embd=shape.width,
-        n_layer=shape.layers,
-        n_head=shape.heads,
-        activation_function="gelu_pytorch_tanh",
-        use_cache=False,
-        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
-    )
-    wait_for_turn()
+def build(shape, options):
     with torch.device("cuda"):
-        model = GPT2LMHeadModel(config)
-    compiled = torch.compile(model)
-    return model, lambda tokens, _: compiled(input_ids=tokens, labels=tokens).loss
+        if shape.family == "llama":
+            return peer_models.llama(shape, options.chunks, options.fp8)
+        return getattr(peer_models, shape.family)(shape)
 
 
-def torchtitan_llama(shape, variant):
-    from torchao.float8 import convert_to_float8_training
-    from torchtitan.components.loss import cross_entropy_loss
-    from torchtitan.config.job_config import Compile
-    from torchtitan.models import llama3
-    from torchtitan.models.llama3.infra import parallelize
-
-    # torchtitan derives the FFN's size from two thirds of four times the width.
-    multiplier = shape.ffn / (8 * shape.width // 3)
-    arguments = llama3.TransformerModelArgs(
-        vocab_size=shape.vocab,
-        max_seq_len=shape.seq_len,
-        dim=shape.width,
-        n_layers=shape.layers,
-        n_heads=shape.heads,
-        n_kv_heads=shape.kv_heads,
-        ffn_dim_multiplier=multiplier,
-        multiple_of=256,
-    )
-    wait_for_turn()
-    with torch.no_grad(), torch.device("cuda"):
-        model = llama3.Transformer(arguments)
-        model.init_weights()
-    assert {layer.feed_forward.w2.in_features for layer in model.layers.values()} == {shape.ffn}
-    if variant == "fp8":
-        convert_to_float8_training(model.layers)
-    parallelize.apply_compile(model, Compile(enable=True))
-    if variant == "fsdp":
-        dist = torch.distributed
-        dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore())
-        mesh = dist.init_device_mesh("cuda", (1,))
-        parallelize.apply_fsdp(model, mesh, torch.bfloat16, torch.float32, False)
-    elif shape.tied:
-        model.output.weight = model.tok_embeddings.weight
-    summed = torch.compile(cross_entropy_loss)
-    return model, lambda tokens, targets: summed(model(tokens), targets) / tokens.numel()
+def in_bf16(function, *arguments):
+    with torch.autocast("cuda", torch.bfloat16), sdpa_kernel(CUDNN_FIRST, set_priority=True):
+        return function(*arguments)
 
 
-def main(peer, shape_name, micro_batch):
-    torch.set_float32_matmul_precision("high")
-    shape, (package, _, variant) = SHAPES[shape_name], peer.partition("+")
-    is_titan = package == "torchtitan"
-    model, loss = torchtitan_llama(shape, variant) if is_titan else transformers_gpt(shape)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+def rehearse(shape, options):
+    """One block's compiled code serves them all, except in BERT, whose encoder compiles whole."""
+    peer = build(shape if shape.family == "bert" else shape._replace(layers=1), options)
+    tokens = torch.randint(shape.vocab, (options.micro_batch, shape.seq_len), device="cuda")
+    hidden = in_bf16(peer.body, tokens)
+    hidden.backward(torch.ones_like(hidden))
+
+
+def tokens_per_second(peer, shape, micro_batch):
+    optimizer = torch.optim.AdamW(peer.model.parameters(), 1e-4, fused=True)
     size = (3 * shape.interval, shape.step_tokens // shape.seq_len, shape.seq_len + 1)
     for step, rows in enumerate(torch.randint(shape.vocab, size, device="cuda")):
         if step == shape.interval:
             torch.cuda.synchronize()
             began = time.perf_counter()
-        for batch in (batches := rows.split(int(micro_batch))):
-            with torch.autocast("cuda", torch.bfloat16, enabled=variant != "fsdp"):
-                share = loss(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()) / len(batches)
-            share.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        batches = rows.split(micro_batch)
+        for batch in batches:
+            loss = in_bf16(peer.loss, batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+            (loss / len(batches)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(peer.model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    torch.cuda.synchronize()
-    rate = 2 * shape.interval * shape.step_tokens / (time.perf_counter() - began)
+    assert norm.isfinite()  # This also waits for the GPU.
+    return 2 * shape.interval * shape.step_tokens / (time.perf_counter() - began)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("micro_batch", type=int)
+    parser.add_argument("--chunks", type=int, default=4, help="of torchtitan's loss")
+    parser.add_argument("--fp8", action="store_true", help="torchao's, in torchtitan's blocks")
+    options = parser.parse_args()
+    shape = SHAPES[options.shape]
+    torch.set_float32_matmul_precision("high")
+    wait_for_turn(lambda: rehearse(shape, options))
+    rate = tokens_per_second(build(shape, options), shape, options.micro_batch)
     peak = torch.cuda.max_memory_allocated() / 2**30
     print(json.dumps({"tokens_per_s": round(rate), "peak_gib": round(peak, 1)}), flush=True)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

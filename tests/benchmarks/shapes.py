@@ -3,13 +3,18 @@
 from collections import namedtuple
 
 Shape = namedtuple(
-    "Shape", "family layers width heads kv_heads ffn vocab tied seq_len step_tokens interval"
+    "Shape",
+    "family layers width heads kv_heads ffn vocab tied seq_len step_tokens interval dropout",
+    defaults=[0.0],
 )
 """A run is three intervals of `interval` steps: one to warm up, and two that are timed."""
 
+_GPT = Shape("gpt", 12, 768, 12, 12, 3072, 50_304, True, 2048, 131_072, 5)
 SHAPES = {
-    "gpt3-126m": Shape("gpt", 12, 768, 12, 12, 3072, 50_304, True, 2048, 131_072, 10),
-    "llama-1b": Shape("llama", 16, 2048, 32, 8, 8192, 128_256, True, 2048, 65_536, 3),
+    "gpt3-126m": _GPT,
+    "gpt3-126m-dropout": _GPT._replace(dropout=0.1),
+    "bert-base": Shape("bert", 12, 768, 12, 12, 3072, 30_522, True, 512, 131_072, 5, 0.1),
+    "llama-1b": Shape("llama", 16, 2048, 32, 8, 8192, 128_256, True, 2048, 65_536, 2),
     "llama-8b-8l": Shape("llama", 8, 4096, 32, 8, 14_336, 128_256, False, 8192, 65_536, 2),
     "llama-8b": Shape("llama", 32, 4096, 32, 8, 14_336, 128_256, False, 1024, 32_768, 2),
 }

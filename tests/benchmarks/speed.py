@@ -1,8 +1,9 @@
-"""Times Treadle and its fastest peers on one GPU: `speed.py CORPUS [--only PATTERN]`.
+"""Times Treadle and its tuned peers on one GPU: `speed.py CORPUS [--only PATTERN] [--rounds N]`.
 
-Treadle runs through `treadle train`, on CORPUS, with its data loading and logging. Each figure is
-the mean over two log intervals after one of warm-up; one more step is profiled. The peers need
-transformers, torchtitan==0.2.2 and torchao. All runs start together and take turns on the card.
+Treadle runs through `treadle train`, on CORPUS, with its data loading and logging. A run's figure
+is the mean over two log intervals after one of warm-up; one more step is profiled. In each round,
+Treadle and the peer take the card by turns, and the table at the end has the rounds' medians.
+The peers need transformers, torchtitan==0.3.0 and torchao.
 """
 
 import argparse
@@ -15,120 +16,157 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict, namedtuple
 from pathlib import Path
+
+from shapes import SHAPES
 
 HERE = Path(__file__).parent
 FP8 = "train.precision=fp8"
+FSDP = "strategy={_target_:turns.FSDP2InTurn}"
 
-# Name: shape, micro-batch, and Treadle's overrides or the peer.
-RUNS = {
-    "gpt3-126m": ("gpt3-126m", 64, []),
-    "gpt3-126m peer": ("gpt3-126m", 32, "transformers+compile"),
-    "llama-1b": ("llama-1b", 16, []),
-    "llama-1b peer": ("llama-1b", 8, "torchtitan"),
-    "llama-1b at 8": ("llama-1b", 8, []),
-    "llama-1b masked": ("llama-1b", 16, ["objective.mask_documents=true"]),
-    "llama-1b fp8": ("llama-1b", 16, [FP8]),
-    "llama-1b fp8 peer": ("llama-1b", 8, "torchtitan+fp8"),
-    "llama-1b fsdp": ("llama-1b", 16, []),
-    "llama-1b fsdp peer": ("llama-1b", 8, "torchtitan+fsdp"),
-    "llama-8b-8l": ("llama-8b-8l", 2, []),
-    "llama-8b-8l peer": ("llama-8b-8l", 1, "torchtitan"),
-    "llama-8b-8l fp8": ("llama-8b-8l", 2, [FP8]),
-    "llama-8b-8l fp8 peer": ("llama-8b-8l", 1, "torchtitan+fp8"),
-    "llama-8b-8l fsdp": ("llama-8b-8l", 2, []),
-    "llama-8b-8l fsdp peer": ("llama-8b-8l", 1, "torchtitan+fsdp"),
-    "llama-8b lean": ("llama-8b", 2, ["optimizer=lean_adamw"]),
-    "llama-1b fsdp saving": (
-        "llama-1b",
-        16,
-        ["+callbacks.save={_target_:treadle_recipe.SaveOnce}"],
-    ),
-    "gpt3-126m selective": ("gpt3-126m", 32, ["train.recompute=selective"]),
-    "gpt3-126m full": ("gpt3-126m", 64, ["train.recompute=full"]),
-    "gpt3-126m uncompiled": ("gpt3-126m", 32, ["train.compile=false"]),
-    "llama-1b selective": ("llama-1b", 16, ["train.recompute=selective"]),
-    "llama-1b full": ("llama-1b", 32, ["train.recompute=full"]),
+Run = namedtuple("Run", "shape micro_batch arguments against", defaults=[(), None])
+"""A run whose name ends in `peer` is peers.py's. `against` names the run to compare it with."""
+
+COMPARED = {
+    "gpt3-126m": Run("gpt3-126m", 64, [], "gpt3-126m peer"),
+    "gpt3-126m peer": Run("gpt3-126m", 64),
+    "gpt3-126m dropout": Run("gpt3-126m-dropout", 64, [], "gpt3-126m dropout peer"),
+    "gpt3-126m dropout peer": Run("gpt3-126m-dropout", 64),
+    "bert-base": Run("bert-base", 256, [], "bert-base peer"),
+    "bert-base peer": Run("bert-base", 128),
+    "llama-1b": Run("llama-1b", 16, [], "llama-1b peer"),
+    "llama-1b peer": Run("llama-1b", 16, ["--chunks=2"]),
+    "llama-1b fp8": Run("llama-1b", 16, [FP8], "llama-1b fp8 peer"),
+    "llama-1b fp8 peer": Run("llama-1b", 16, ["--fp8"]),
+    "llama-1b fsdp": Run("llama-1b", 16, [FSDP], "llama-1b"),
+    "llama-8b-8l": Run("llama-8b-8l", 2, [], "llama-8b-8l peer"),
+    "llama-8b-8l peer": Run("llama-8b-8l", 2),
+    "llama-8b-8l fp8": Run("llama-8b-8l", 2, [FP8], "llama-8b-8l fp8 peer"),
+    "llama-8b-8l fp8 peer": Run("llama-8b-8l", 2, ["--fp8"]),
+    "llama-8b-8l fsdp": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
 }
+# These run only if --only names them.
+OTHERS = {
+    "gpt3-126m selective": Run("gpt3-126m", 32, ["train.recompute=selective"]),
+    "gpt3-126m full": Run("gpt3-126m", 64, ["train.recompute=full"]),
+    "gpt3-126m uncompiled": Run("gpt3-126m", 32, ["train.compile=false"]),
+    "llama-1b at 8": Run("llama-1b", 8),
+    "llama-1b masked": Run("llama-1b", 16, ["objective.mask_documents=true"]),
+    "llama-1b selective": Run("llama-1b", 16, ["train.recompute=selective"]),
+    "llama-1b full": Run("llama-1b", 32, ["train.recompute=full"]),
+    "llama-1b fsdp saving": Run(
+        "llama-1b", 16, [FSDP, "+callbacks.save={_target_:treadle_recipe.SaveOnce}"]
+    ),
+    "llama-8b lean": Run("llama-8b", 2, ["optimizer=lean_adamw"]),
+}
+# A waiting run holds a little of the card, and the largest runs need nearly all of it.
+TOGETHER = 8
 
 
-def start(name, run, shared, folder):
-    shape, micro_batch, how = run
-    env = os.environ | {"WORKLOAD": shape, "GPU_LOCK": str(folder.parent / "lock")}
-    env |= {"WORKLOAD_FSDP": "1"} if "fsdp" in name else {}
-    if isinstance(how, str):
-        command = [HERE / "peers.py", how, shape, str(micro_batch)]
-    else:
-        command = ["-m", "treadle", "train", HERE / "workloads.py", f"run.dir={folder}"]
-        command += [f"train.micro_batch={micro_batch}", *shared, *how]
-    with folder.with_suffix(".log").open("w") as log:
-        return subprocess.Popen([sys.executable, *command], env=env, stdout=log, stderr=log)
+class Started:
+    """A run that imports and compiles, and then waits until `finish` gives it the card."""
+
+    def __init__(self, name, run, options, scratch):
+        self.is_peer = name.endswith("peer")
+        self.folder = scratch / name.replace(" ", "-")
+        self.log, lock = self.folder.with_suffix(".log"), self.folder.with_suffix(".lock")
+        self.lock, self.ready = lock.open("w"), Path(f"{lock}.ready")
+        fcntl.flock(self.lock, fcntl.LOCK_EX)
+        if self.is_peer:
+            command = [HERE / "peers.py", run.shape, str(run.micro_batch)]
+        else:
+            is_bert = SHAPES[run.shape].family == "bert"
+            tokenizer = options.bert_tokenizer if is_bert else options.tokenizer
+            command = ["-m", "treadle", "train", HERE / "workloads.py", f"run.dir={self.folder}"]
+            command += [f"data.paths={options.corpus}", f"tokenizer.path={tokenizer}"]
+            command += [f"train.micro_batch={run.micro_batch}"]
+        path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
+        env = os.environ | {"WORKLOAD": run.shape, "GPU_LOCK": str(lock), "PYTHONPATH": path}
+        with self.log.open("w") as log:
+            command = [sys.executable, *command, *run.arguments]
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+
+    def wait_until_ready(self):
+        while not self.ready.exists() and self.process.poll() is None:
+            time.sleep(0.2)
+
+    def finish(self):
+        self.lock.close()
+        if self.process.wait():
+            return {"error": self.log.read_text()[-3000:]}
+        if self.is_peer:
+            return json.loads(re.search(r'^{"tokens_per_s".*', self.log.read_text(), re.M)[0])
+        rows = list(map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines()))
+        rates = [row["perf/tokens_per_s"] for row in rows[1:3]]
+        return {
+            "tokens_per_s": round(statistics.harmonic_mean(rates)),
+            "intervals": [round(rate) for rate in rates],
+            "mfu": round(statistics.harmonic_mean(row.get("perf/mfu", 0) for row in rows[1:3]), 3),
+            "peak_gib": round(rows[2]["perf/peak_gib"], 1),
+            "loss": round(rows[-1]["train/loss"], 3),
+            **json.loads((self.folder / "kernels.json").read_text()),
+        }
 
 
-def result(run, folder):
-    if isinstance(run[2], str):
-        lines = folder.with_suffix(".log").read_text().splitlines()
-        return json.loads(next(line for line in lines if line.startswith('{"tokens_per_s"')))
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    timed = rows[1:3]
-    return {
-        "tokens_per_s": round(statistics.harmonic_mean(row["perf/tokens_per_s"] for row in timed)),
-        "mfu": round(statistics.harmonic_mean(row.get("perf/mfu", 0) for row in timed), 3),
-        "peak_gib": round(timed[-1]["perf/peak_gib"], 1),
-        "intervals_s": [
-            round(rows[0]["train/tokens"] / r["perf/tokens_per_s"], 2) for r in rows[:3]
-        ],
-        "loss": round(rows[-1]["train/loss"], 3),
-        **json.loads((folder / "kernels.json").read_text()),
+def one_round(runs, options):
+    """Yields each run's name and result, in order."""
+    names = list(runs)
+    for first in range(0, len(names), TOGETHER):
+        with tempfile.TemporaryDirectory() as scratch:
+            group = names[first : first + TOGETHER]
+            started = {name: Started(name, runs[name], options, Path(scratch)) for name in group}
+            for run in started.values():  # No run is timed while another compiles.
+                run.wait_until_ready()
+            for name, run in started.items():
+                yield name, run.finish()
+
+
+def describe(result):
+    if "error" in result:
+        return result["error"]
+    text = f"{result['tokens_per_s']:,} tokens/s, {result['peak_gib']} GiB"
+    if "kinds" in result:
+        kinds = ", ".join(f"{kind} {ms:.0f}" for kind, ms in result["kinds"].items())
+        text += f" (predicted {result['predicted_gib']}); ms a step: {kinds}"
+    return text
+
+
+def print_medians(runs, results):
+    rates = {
+        name: [result["tokens_per_s"] for result in rounds if "error" not in result]
+        for name, rounds in results.items()
     }
-
-
-def measure(runs, shared, scratch, settle, report):
-    """Call `report` with each run's name and result, as they finish."""
-    folders = {name: scratch / name.replace(" ", "-") for name in runs}
-    with (scratch / "lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        running = {name: start(name, run, shared, folders[name]) for name, run in runs.items()}
-        settle()  # So that no run is timed while others keep the CPUs busy with their imports.
-    while running:
-        time.sleep(0.2)
-        for name in [name for name, process in running.items() if process.poll() is not None]:
-            if running.pop(name).returncode:
-                report(name, {"error": folders[name].with_suffix(".log").read_text()[-1500:]})
-            else:
-                report(name, result(runs[name], folders[name]))
+    medians = {name: statistics.median(found) for name, found in rates.items() if found}
+    for name, median in medians.items():
+        line = f"{name}: {median:,.0f} tokens/s, the median of {len(rates[name])}"
+        if (other := runs[name].against) in medians:
+            line += f"; {median / medians[other]:.3f} × {other}"
+        print(line)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
-    parser.add_argument("--only", default="", help="a regular expression for the runs' names")
+    parser.add_argument("--only", help="a regular expression for the runs' names")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--settle", type=float, default=30, help="seconds to allow for imports")
+    parser.add_argument("--bert-tokenizer", default="google-bert/bert-base-uncased")
     parser.add_argument("--out", type=Path, help="a JSON file for all results and profiles")
     options = parser.parse_args()
-    runs = {name: run for name, run in RUNS.items() if re.search(options.only, name)}
-    shared = [f"data.paths={options.corpus}", f"tokenizer.path={options.tokenizer}"]
-    results = {}
-
-    def report(name, found):
-        results[name] = found
-        kinds = ", ".join(f"{kind} {ms:.0f}" for kind, ms in found.get("kinds", {}).items())
-        figures = (
-            found.get("error") or f"{found['tokens_per_s']:,} tokens/s, {found['peak_gib']} GiB"
-        )
-        figures += f" (predicted {found['predicted_gib']})" if "predicted_gib" in found else ""
-        print(f"{name}: {figures}" + (f"; ms a step: {kinds}" if kinds else ""), flush=True)
-        if options.out:
-            options.out.write_text(json.dumps(results, indent=1))
-
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(runs, shared, Path(scratch), lambda: time.sleep(options.settle), report)
-    rates = {name: found["tokens_per_s"] for name, found in results.items() if "error" not in found}
-    for name in runs:
-        if name in rates and f"{name} peer" in rates:
-            print(f"{name}: {rates[name] / rates[f'{name} peer']:.3f} × {RUNS[f'{name} peer'][2]}")
+    runs = COMPARED
+    if options.only:
+        runs = {n: run for n, run in (COMPARED | OTHERS).items() if re.search(options.only, n)}
+    results = defaultdict(list)
+    for _ in range(options.rounds):
+        for name, result in one_round(runs, options):
+            results[name].append(result)
+            print(f"{name}: {describe(result)}", flush=True)
+            if options.out:
+                options.out.write_text(json.dumps(results, indent=1))
+    print_medians(runs, results)
+    return any("error" in result for rounds in results.values() for result in rounds)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

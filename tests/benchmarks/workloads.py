@@ -10,11 +10,12 @@ import re
 from dataclasses import dataclass
 
 from shapes import SHAPES
-from turns import FSDP2InTurn, SingleInTurn
+from turns import SingleInTurn
 
 from treadle import Callback, Recipe, Train, conf
 from treadle_plugins.datasets import Text
-from treadle_plugins.models import GPT, Llama
+from treadle_plugins.models import GPT, Bert, Llama
+from treadle_plugins.objectives import MLM, Causal
 from treadle_plugins.optimizers import AdamW
 from treadle_plugins.schedules import Constant
 from treadle_plugins.tokenizers import HF
@@ -44,7 +45,7 @@ KINDS = {
     "matmul": r"nvjet|gemm|cutlass|cublas|_matmul_kernel",
     "loss": r"_loss_kernel|_target_kernel|_overflow_kernel",
     "optimizer": r"multi_tensor|FusedAdam|_adamw",
-    "elementwise": r"^triton_|_rotary_kernel|_swiglu_kernel|_norm_kernel|_fp8_",
+    "elementwise": r"^triton_|_rotary_kernel|_swiglu_kernel|_norm_kernel|_add_kernel|_join_kernel|_fp8_",
 }
 
 
@@ -70,6 +71,7 @@ class KernelTimes(Callback):
                     kernels.append((round(ms, 2), event.count, event.key[:150]))
             times = {"kinds": kinds, "kernels": sorted(kernels, reverse=True)}
             times["predicted_gib"] = round(ctx.plan.memory().total / 2**30, 1)
+            times["allocator_retries"] = torch.cuda.memory_stats()["num_alloc_retries"]
             (ctx.folder.path / "kernels.json").write_text(json.dumps(times))
 
 
@@ -86,15 +88,19 @@ class SaveOnce(Callback):
 
 
 sizes = {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "ffn": shape.ffn}
+if shape.family == "llama":
+    model = conf(Llama)(**sizes, kv_heads=shape.kv_heads, tied=shape.tied)
+else:
+    model = conf(GPT if shape.family == "gpt" else Bert)(**sizes, dropout=shape.dropout)
+
 recipe = Recipe(
     data=conf(Text)(),
     tokenizer=conf(Widened)(path="openai-community/gpt2", size=shape.vocab),
-    model=conf(GPT)(**sizes)
-    if shape.family == "gpt"
-    else conf(Llama)(**sizes, kv_heads=shape.kv_heads, tied=shape.tied),
+    model=model,
+    objective=conf(MLM if shape.family == "bert" else Causal)(),
     optimizer=conf(AdamW)(lr=1e-4),
     schedule=conf(Constant)(warmup=0),
-    strategy=conf(FSDP2InTurn if os.environ.get("WORKLOAD_FSDP") else SingleInTurn)(),
+    strategy=conf(SingleInTurn)(),
     callbacks={"checkpoint": None, "kernels": conf(KernelTimes)()},
     train=Train(
         steps=3 * shape.interval + 1,
