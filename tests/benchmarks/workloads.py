@@ -45,7 +45,7 @@ KINDS = {
     "matmul": r"nvjet|gemm|cutlass|cublas|_matmul_kernel",
     "loss": r"_loss_kernel|_target_kernel|_overflow_kernel",
     "optimizer": r"multi_tensor|FusedAdam|_adamw",
-    "elementwise": r"^triton_|_rotary_kernel|_swiglu_kernel|_norm_kernel|_add_kernel|_join_kernel|_fp8_",
+    "elementwise": r"^triton_|_(rotary|swiglu|norm|add|join)_kernel|_fp8_",
 }
 
 

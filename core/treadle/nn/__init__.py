@@ -2,6 +2,7 @@
 
 from treadle.nn.attention import Attention, AttentionMask, KVCache, attention_mask
 from treadle.nn.batch import Batch
+from treadle.nn.fusion import FusesSwiGLU, Fusion
 from treadle.nn.loss import Head, VocabularySplit, accumulate_product
 from treadle.nn.network import Fused, Network, Output, Structure, padded
 from treadle.nn.root import Root
@@ -9,7 +10,7 @@ from treadle.nn.shard import Shard
 from treadle.nn.torch_updater import TorchUpdater
 
 __all__ = [
-    "Attention", "AttentionMask", "Batch", "Fused", "Head", "KVCache", "Network", "Output", "Root",
-    "Shard", "Structure", "TorchUpdater", "VocabularySplit", "accumulate_product", "attention_mask",
-    "padded",
+    "Attention", "AttentionMask", "Batch", "Fused", "FusesSwiGLU", "Fusion", "Head", "KVCache",
+    "Network", "Output", "Root", "Shard", "Structure", "TorchUpdater", "VocabularySplit",
+    "accumulate_product", "attention_mask", "padded",
 ]  # fmt: skip

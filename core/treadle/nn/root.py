@@ -28,6 +28,8 @@ class Root(nn.Module):
         """Whether Triton kernels may be used."""
         self.head_gradient: Tensor | None = None
         """Set to have the head's weight gradient added here, and not passed through autograd."""
+        self.head_class: type[Head] = Head
+        """What the objective is given. A subclass can do the head's matmuls in its own way."""
 
     def forward(
         self, batch: Batch, read: Callable[[Head, Tensor], Tensor] | None = None
@@ -44,7 +46,7 @@ class Root(nn.Module):
         # An objective with a loss of its own may rescale it, so its gradient isn't known yet.
         known = type(self.objective).loss is Objective.loss and self.head_gradient is not None
         layer, make_weight = self.network.head_layer, self.network.structure.head_weight
-        head = Head(
+        head = self.head_class(
             weight=make_weight(layer) if make_weight else layer.weight,
             bias=layer.bias,
             vocab_size=self.vocab_size,

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from treadle.nn import accumulate_product
+from treadle.nn import Fusion, accumulate_product
 
 
 def adopt(module: nn.Module, total: Tensor) -> None:
     """Have `module` add to `total`, if it is a layer that can."""
     if type(module) is nn.Linear:
         module.__class__ = _Linear
+        if (fusion := Fusion.of(module)) is not None:
+            fusion.total = total
     elif type(module) is nn.Embedding and total.dtype == torch.float32:
         if module.padding_idx is not None or module.max_norm or module.scale_grad_by_freq:
             return

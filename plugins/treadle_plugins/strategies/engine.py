@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle import Engine, Plan
-from treadle.nn import Attention, Batch, Head, Root, Shard
+from treadle.nn import Attention, Batch, Fusion, Head, Root, Shard
 from treadle_plugins.strategies import blocks, context_parallel, fp8, tensor_parallel
 from treadle_plugins.strategies.collectives import Route, gather_sequence
 from treadle_plugins.strategies.mesh import Mesh
@@ -51,12 +51,12 @@ class MeshEngine(Engine):
             context_parallel.apply(network, mesh.cp)
         hopper = root.kernels and plan.hardware.capability[0] == 9
         # TP hooks into each matmul, and selective recomputation keeps each one's output.
-        fusable = mesh.tp.size == 1 and plan.train.recompute != "selective"
+        fusable = hopper and mesh.tp.size == 1 and plan.train.recompute != "selective"
         for module in network.modules():
             if isinstance(module, Attention):
                 module.sparse = root.kernels
-            elif type(module) is nn.Linear and hopper and plan.precision == "bf16":
-                vars(module)["fusable"] = fusable
+            elif fusable and type(module) is nn.Linear and plan.precision == "bf16":
+                Fusion().grant(module)
         for block in self.blocks:
             blocks.wrap(block, plan.train.recompute, compiled)
         self.buffers = {}

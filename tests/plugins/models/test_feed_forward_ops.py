@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from treadle.nn import Fusion
 from treadle_plugins.models.kernels import feed_forward_ops
 
 
@@ -23,6 +24,7 @@ def test_fused_feed_forward(tokens, gates, accumulating, device="cuda", dtype=to
     x, upstream = (3 * torch.randn(2, 2, tokens, 192)).to(device, dtype)
     for layer in fused if accumulating else ():
         layer.total = torch.ones_like(layer.weight, dtype=torch.float32)
+        Fusion(total=layer.total).grant(layer)
 
     def results(function, layers):
         leaf = x.to(layers[0].weight.dtype).detach().requires_grad_()

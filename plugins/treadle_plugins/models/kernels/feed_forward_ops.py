@@ -1,7 +1,7 @@
 """The feed-forward layers: in plain PyTorch, and with GELU or SwiGLU inside their matmuls.
 
 That spares the inner activations, the widest in a block, a trip through memory each way. The
-strategy marks the layers that allow it as `fusable`. Where it gives one a `total`, the weight's
+strategy grants a `Fusion` to the layers that allow it. Where that has a `total`, the weight's
 gradient is added there, as strategies/accumulating.py explains.
 """
 
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from treadle.nn import accumulate_product
+from treadle.nn import FusesSwiGLU, Fusion, accumulate_product
 from treadle_plugins.models.kernels.llama_ops import swiglu
 
 
 def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0) -> Tensor:
     """With GELU; or with SwiGLU, where `up` yields by turns `gates` gates and what they gate."""
+    if gates and isinstance(up, FusesSwiGLU) and up.fuses_with(down):
+        return up.gated_feed_forward(x, down, gates)
     if torch.compiler.is_compiling() and _fusable(x, up, down, gates):
         return fused_feed_forward(x, up, down, gates)
     if gates:
@@ -26,7 +28,7 @@ def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0) -> T
 
 def _fusable(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int) -> bool:
     for layer in (up, down):
-        if not getattr(layer, "fusable", False) or layer._forward_hooks or layer._forward_pre_hooks:
+        if Fusion.of(layer) is None:
             return False
         if not layer.weight.requires_grad or (layer.bias is None) != bool(gates):
             return False
@@ -36,7 +38,7 @@ def _fusable(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int) -> bool:
 
 
 def fused_feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0) -> Tensor:
-    totals = [getattr(layer, "total", None) for layer in (up, down)]
+    totals = [getattr(Fusion.of(layer), "total", None) for layer in (up, down)]
     weights = [
         layer.weight if total is None else layer.weight.detach()
         for layer, total in zip((up, down), totals, strict=True)
