@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from treadle.job.job import Job
     from treadle.loop.context import Context
     from treadle.plan.plan import Plan
+    from treadle.ranks.supervisor import Supervisor
     from treadle.store.checkpoints.catalog import Checkpoints, SavedCheckpoint
     from treadle.store.folder import RunFolder
     from treadle_tools.doctor.examination import Examination
@@ -74,6 +75,7 @@ _HOMES = {
     "treadle.job.job": "Job",
     "treadle.loop.context": "Context",
     "treadle.plan.plan": "Plan",
+    "treadle.ranks.supervisor": "Supervisor",
     "treadle.store.checkpoints.catalog": "Checkpoints SavedCheckpoint",
     "treadle.store.folder": "RunFolder",
     "treadle_tools.doctor.examination": "Examination",
@@ -86,8 +88,8 @@ __all__ = [
     "Job", "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational", "Optimizer",
     "PathOrName", "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples",
     "SavedCheckpoint", "Schedule", "SpecialIds", "Split", "Stage", "StepLoss", "StoreInfo",
-    "Strategy", "Tokenizer", "Train", "TreadleError", "Update", "Updater", "Weights", "Window",
-    "Workspace", "conf", "did_you_mean", "import_extra", "train",
+    "Strategy", "Supervisor", "Tokenizer", "Train", "TreadleError", "Update", "Updater", "Weights",
+    "Window", "Workspace", "conf", "did_you_mean", "import_extra", "train",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

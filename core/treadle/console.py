@@ -1,7 +1,11 @@
 """Messages for the user. They go to stderr, as plain text, and into the rank's log."""
 
+import errno
 import logging
+import os
 import sys
+from collections.abc import Callable
+from typing import Any, TextIO
 
 log = logging.getLogger("treadle")
 
@@ -19,3 +23,37 @@ def show_messages() -> None:
         log.addHandler(_Stderr())
         log.setLevel(logging.INFO)
         log.propagate = False
+
+
+def outlive_readers() -> None:
+    """From now on, what can't be printed is dropped, as after `| head` or a closed terminal."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__"):  # Not a notebook's.
+            setattr(sys, name, _Lossy(stream))
+
+
+class _Lossy:
+    """A stream whose writes never fail."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # Spare native code and children the same.
+                nowhere = os.open(os.devnull, os.O_WRONLY)
+                os.dup2(nowhere, self._stream.fileno())
+                os.close(nowhere)

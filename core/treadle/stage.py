@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from treadle import parent
 from treadle.ranks import signals
 
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
         signals.install()  # Before the slow imports, during which SIGUSR1 would be fatal.
     with contextlib.nullcontext() if stage == "train" else signals.interrupting():
         signals.unblock()
-        signals.die_with_parent()
+        parent.die_with_supervisor()
         return _run(stage, path, *shard)
 
 

@@ -36,9 +36,12 @@ def is_gone(process):
 
 
 class Command:
-    """`treadle ARGUMENTS` in a process group of its own. With `fresh`, nothing is forked."""
+    """`treadle ARGUMENTS` in a process group of its own. With `fresh`, nothing is forked.
 
-    def __init__(self, *arguments, fresh=False, environment=None):
+    A forked one calls `before()` first, which must be importable.
+    """
+
+    def __init__(self, *arguments, fresh=False, environment=None, before=None):
         arguments = [str(argument) for argument in arguments]
         environment = {**os.environ, **(environment or {})}
         self._output = tempfile.NamedTemporaryFile(prefix="treadle-output-")  # noqa: SIM115
@@ -57,7 +60,7 @@ class Command:
             if not Command._server_is_up:  # Sharing the server that `treadle.testing` starts.
                 Command._server_is_up = spawn(int, 1) == [0]
             context = multiprocessing.get_context("forkserver")
-            given = (arguments, environment, self._output.name, Path.cwd())
+            given = (arguments, environment, self._output.name, Path.cwd(), before)
             self._process = context.Process(target=_main, args=given)
             self._process.start()
             self.poll = lambda: self._process.exitcode
@@ -117,19 +120,23 @@ def finish(*arguments, expect=0, **options):
     return command
 
 
-def _main(arguments, environment, output, folder):
+def _main(arguments, environment, output, folder, before):
     import torch
 
     from treadle import cli
     from treadle_plugins.launchers import processes
 
-    os.setpgid(0, 0)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    if before:
+        before()
+    if os.getpgid(0) != os.getpid():
+        os.setpgid(0, 0)
     torch.set_num_threads(1)
     processes._start = _Rank
     cli.main(arguments)

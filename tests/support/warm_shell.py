@@ -148,7 +148,6 @@ def _execute(arguments, cwd, environment, folder):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
-    os.environ.pop("TREADLE_PARENT", None)  # A rank's parent is the server, which ends it itself.
     sys.path[:1] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     importlib.invalidate_caches()
     sys.executable, status = f"{folder}/python", 0

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import os
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from treadle.errors import Refused, did_you_mean
+
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,23 +62,38 @@ class Hardware:
                 return dataclasses.replace(gpu, count=count, flops=teraflops * 1e12)
         raise Refused(f"Unknown GPU '{name}'. {did_you_mean(name, (g[0] for g in _GPUS))}")
 
+    @staticmethod
+    def host_cores() -> int:
+        """The cores that this process may keep busy: those it is bound to, or its CPU quota."""
+        limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+        for limit in _cgroup_limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            limits.append(math.ceil(limit[0] / limit[1]))  # Microseconds to use, in each period.
+        return min(limits)
+
 
 def host_memory() -> int:
     """The bytes that this process may have: the machine's, or a container's or a job's limit."""
     import psutil
 
-    limits, root = [psutil.virtual_memory().total], Path("/sys/fs/cgroup")
+    limits = _cgroup_limits("memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
+
+
+def _cgroup_limits(controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
+    """The numbers in those files, from each control group around this process that sets them."""
     try:
-        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        groups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
     except OSError:
-        groups = []
+        return
     for _, controllers, path in groups:
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for group in (own := Path(path.lstrip("/")), *own.parents):
-                with contextlib.suppress(OSError, ValueError):
-                    limits.append(int((root / controllers / group / name).read_text()))
-    return min(limits)
+        if controllers and controller not in controllers.split(","):
+            continue
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            files = [_CGROUPS / controllers / group / name for name in (v1 if controllers else v2)]
+            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
+                numbers = [int(word) for file in files for word in file.read_text().split()]
+                if numbers and numbers[0] > 0:
+                    yield numbers
 
 
 # Name, usable GiB, dense bf16 TFLOP/s, compute capability.

@@ -6,8 +6,6 @@ Forking spares the codec and the dataset from being pickled: they may be defined
 import multiprocessing
 import os
 import signal
-import threading
-import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
@@ -16,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 import psutil
 from filelock import Timeout
 
+from treadle import parent
 from treadle.data.cache import lock_for
 from treadle.data.pieces import Encoder, Task
 from treadle.data.progress import Progress, say
@@ -86,13 +85,7 @@ def _start_worker(shared: _Shared) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The pool that Rust libraries share would otherwise take every core in every worker.
     os.environ["RAYON_NUM_THREADS"] = str(shared.encoder.threads)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-
-def _die_with_parent() -> None:
-    while os.getppid() == _shared.parent:
-        time.sleep(_POLL_SECONDS)
-    os._exit(1)
+    parent.die_with(shared.parent)
 
 
 def _work(index: int, patient: bool) -> bool:

@@ -5,17 +5,23 @@ saving, so they interrupt at once.
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-PARENT = "TREADLE_PARENT"
-"""The id of a launcher process that its ranks must not outlive."""
+from treadle.console import outlive_readers
+
+STOPPING = (
+    signal.SIGHUP,  # The terminal was closed, or ssh lost its connection.
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGUSR1,  # This and the next two are how schedulers warn of a limit.
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
 
 _UNWIND_SECONDS = 5.0
 _received: list[int] = []
@@ -25,9 +31,16 @@ class Interrupted(SystemExit):
     """Unwinds a process that `interrupting` stops."""
 
 
+def handle(handler: Callable[[int, Any], object]) -> dict[int, Any]:
+    """Give the stopping signals to `handler`, and return their handlers until now."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOPPING if not (number == signal.SIGHUP and under_nohup)]
+    return {number: signal.signal(number, handler) for number in numbers}
+
+
 def install() -> None:
-    for number in STOPPING:
-        signal.signal(number, lambda number, _frame: _received.append(number))
+    outlive_readers()
+    handle(lambda number, _frame: _received.append(number))
 
 
 def unblock() -> None:
@@ -46,6 +59,7 @@ def interrupting() -> Iterator[None]:
 
     Code inside may set handlers of its own for a while, as a launcher does while its ranks run.
     """
+    outlive_readers()
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -77,7 +91,7 @@ def interrupting() -> Iterator[None]:
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
     threading.Thread(target=insist, name="signals", daemon=True).start()
-    before = {number: signal.signal(number, interrupt) for number in STOPPING}
+    before = handle(interrupt)
     os.register_at_fork(after_in_child=restore)
     try:
         yield
@@ -91,18 +105,3 @@ def interrupting() -> Iterator[None]:
 def _announce(number: int) -> None:
     message = f"Stopped by {signal.Signals(number).name}. The same command goes on from here."
     print(message, file=sys.stderr, flush=True)
-
-
-def die_with_parent() -> None:
-    if not (parent := int(os.environ.pop(PARENT, 0))):
-        return
-    if sys.platform == "linux":
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, int(signal.SIGKILL))
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, name="parent", daemon=True).start()

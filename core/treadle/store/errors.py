@@ -28,17 +28,19 @@ class RankError:
     hang: bool = False
     follows: bool = False
     """Whether this rank only lost a peer or waited for one, so that the cause lies elsewhere."""
+    final: bool = False
+    """Whether another attempt would fail in the same way, as after a loss that isn't finite."""
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "RankError":
         if isinstance(error, TreadleError):
-            return cls(rank, time.time(), error.exit_status, str(error))
+            return cls(rank, time.time(), error.exit_status, str(error), final=True)
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             text = (
                 f"Writing failed: {error}. The checkpoints are whole. Make room on the disk, and "
                 "the same command resumes the run."
             )
-            return cls(rank, time.time(), 1, text)
+            return cls(rank, time.time(), 1, text, final=True)
         text = "".join(traceback.format_exception(error)).rstrip()
         follows = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
         return cls(rank, time.time(), 1, text, follows=follows)

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
+import dataclasses
+from pathlib import Path
 from typing import TypeAlias
 
 from treadle import Job
@@ -41,9 +43,13 @@ def run_alone(job: Job, stage: str) -> int:
 def would_fail_again(job: Job) -> bool:
     """Whether the ranks gave up for a reason of their own, such as a loss that isn't finite."""
     errors = job.rank_errors()
-    return bool(errors) and not (
-        errors[0].hang or errors[0].follows or errors[0].text.startswith("Traceback")
-    )
+    return bool(errors) and errors[0].final and not _data_is_gone(job)
+
+
+def _data_is_gone(job: Job) -> bool:
+    """Whether token stores have been deleted from the cache since they were prepared."""
+    prepared = job.plan.prepared
+    return prepared is not None and not all(Path(s.path).exists() for s in prepared.stores)
 
 
 def _train(job: Job, start: Start, restarts: int) -> int:
@@ -51,8 +57,10 @@ def _train(job: Job, start: Start, restarts: int) -> int:
     restarted = 0
     while True:
         outcome = start(job.command("train"), job.environment() | remedies)
-        if outcome.status not in (1, 2) or job.is_replaced:
+        if not outcome.failed or job.is_replaced:
             return outcome.status
+        if _data_is_gone(job):  # The ranks took it for bad input, but preparing again mends it.
+            outcome = dataclasses.replace(outcome, status=1)
         _report(job, outcome)
         # The survivors of a rank that was killed log what looks like a faulty network.
         explained = would_fail_again(job) or (outcome.killed and outcome.killed[1] == "SIGKILL")
@@ -68,6 +76,8 @@ def _train(job: Job, start: Start, restarts: int) -> int:
         elif restarted < restarts and not would_fail_again(job):
             restarted += 1
             log.info(f"Restarting ({restarted} of {restarts}).")
+            if _data_is_gone(job):
+                job.prepare()
         else:
             return outcome.status
         job.record()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +15,7 @@ from treadle import Finding, Hardware, Job, Launcher, Plan, Refused
 from treadle_plugins.launchers import platforms
 from treadle_plugins.launchers.attempts import Start, run_stages
 from treadle_plugins.launchers.platforms import Placement
-from treadle_plugins.launchers.replicas import Replica
+from treadle_plugins.launchers.copies import Copy
 
 if TYPE_CHECKING:
     from treadle import Examination
@@ -24,14 +25,14 @@ log = logging.getLogger("treadle")
 
 @dataclass(kw_only=True)
 class External(Launcher):
-    """For the same `treadle train` on every replica of torchrun, srun, mpirun, PyTorchJob or NGC.
+    """For the copies of `treadle train` that torchrun, srun, mpirun or a platform has started.
 
     `local` hands over to it there. `nodes` and `devices` come from the environment, and if given
-    must agree with it. The replicas must share the run folder and the cache.
+    must agree with it. The copies must share the run folder and the cache.
     """
 
     patience: Annotated[float, Field(gt=0)] | None = None
-    """Seconds to wait for all replicas to start: by default 60 under torchrun, 300 under srun and
+    """Seconds to wait for all copies to start: by default 60 under torchrun, 300 under srun and
     mpirun, and 900 elsewhere. Preparing the data has no time limit."""
 
     def replica(self) -> int | None:
@@ -45,12 +46,16 @@ class External(Launcher):
     def check(self, plan: Plan) -> Iterator[Finding]:
         if place := platforms.detect():
             yield from self._mismatches(place, plan.hardware)
+        if plan.hardware.origin == "detected":
+            # srun and mpirun bind each copy to cores of its own.
+            copies = place.per_node if place and place.platform in ("srun", "mpirun") else 1
+            yield from too_few_cores(plan.hardware, plan.shape[1] // copies)
 
     def launch(self, job: Job) -> int:
         return self.run(job)
 
     def run(self, job: Job, stages: Collection[str] | None = None) -> int:
-        """Take this replica's part in `stages`, or in all that remain."""
+        """Take this copy's part in `stages`, or in all that remain."""
         place = self._place()
 
         def lead(start: Start) -> int:
@@ -63,13 +68,13 @@ class External(Launcher):
 
         job.check_folder()
         ranks = place.ranks or (job.plan.hardware.count if self.devices == "auto" else self.devices)
-        return Replica(
+        return Copy(
             place=place,
             ranks=ranks,
             folder=job.folder.path,
             cache=job.config.cache,
             settings=job.config.identity,
-            has_errors=job.rank_errors,
+            job=job,
         ).run(lead)
 
     def examine(self, examination: Examination) -> int:
@@ -81,10 +86,10 @@ class External(Launcher):
 
         ranks = place.ranks or super().shape(hardware)[1]
         folder, cache = examination.folder, examination.cache
-        return Replica(place=place, ranks=ranks, folder=folder, cache=cache, settings={}).run(lead)
+        return Copy(place=place, ranks=ranks, folder=folder, cache=cache, settings={}).run(lead)
 
     def _place(self) -> Placement:
-        """A process that nothing has numbered is the only replica."""
+        """A process that nothing has numbered is the only copy."""
         place = platforms.detect() or Placement(platform="the environment", index=0, count=1)
         return dataclasses.replace(place, patience=self.patience or place.patience)
 
@@ -106,3 +111,16 @@ class External(Launcher):
                 "or let each see all of the node's (srun: --gpus-per-node, not --gpus-per-task)."
             )
             yield Finding("error", "launcher.devices", message)
+
+
+def too_few_cores(hardware: Hardware, ranks: int) -> Iterator[Finding]:
+    """Warns if `ranks` that share this process's cores are kept from cores that the node has."""
+    # On a GPU, one core gives it work, and NCCL's threads and the data feed need another.
+    wanted, cores = ranks * (2 if hardware.kind == "cuda" else 1), Hardware.host_cores()
+    if cores < min(wanted, os.cpu_count() or 1):
+        message = (
+            f"{ranks} rank(s) may use only {cores} of this node's {os.cpu_count()} CPU cores, "
+            f"which slows them. Give them at least {wanted}: with Slurm by --cpus-per-task, with "
+            "mpirun by --bind-to none, and in a container by its CPU limit."
+        )
+        yield Finding("warning", "launcher", message)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from treadle import Finding, Hardware, Job, Launcher, Plan, Refused
 from treadle_plugins.launchers import platforms
 from treadle_plugins.launchers.attempts import run_stages
-from treadle_plugins.launchers.external import External
+from treadle_plugins.launchers.external import External, too_few_cores
 from treadle_plugins.launchers.processes import Outcome, run_ranks
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Local(Launcher):
             yield from external.check(plan)
         elif plan.hardware.origin == "detected":
             yield from self._shortfalls(plan.hardware)
+            yield from too_few_cores(plan.hardware, plan.world_size)
 
     def launch(self, job: Job) -> int:
         if external := self._external():
@@ -48,7 +49,7 @@ class Local(Launcher):
             return 0
 
         def start(command: Sequence[str], environment: Mapping[str, str]) -> Outcome:
-            return run_ranks(command, job.plan.world_size, environment, job.rank_errors)
+            return run_ranks(command, job.plan.world_size, environment, job)
 
         return run_stages(job, start, self.restarts)
 

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from treadle import Job
+from treadle import Hardware, Job, Supervisor
 
-log = logging.getLogger("treadle")
-
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_ORDERLY = tuple(128 + number for number in STOPPING)
+_ORDERLY = tuple(128 + number for number in Supervisor.SIGNALS)
 _GRACE_SECONDS = 5.0
 """After one rank fails, how long the others get to say what they saw."""
 _STUCK_SECONDS = 15.0
@@ -36,18 +30,32 @@ class Outcome:
     exits: Sequence[tuple[int, int]] = ()
     """Each rank that failed and its exit code, earliest first. Signal N is -N."""
     asked_to_stop: bool = False
+    frozen: int | None = None
+    """A rank that SIGSTOP held for too long, and that was woken so that all could save."""
 
     @property
     def crashed(self) -> bool:
         """Whether it failed while it was meant to go on."""
         return self.status == 1 and not self.asked_to_stop
 
+    @property
+    def failed(self) -> bool:
+        return self.status in (1, 2)
+
+    @classmethod
+    def of_all(cls, parts: Sequence[Outcome]) -> Outcome:
+        """The outcome of a run whose ranks were started in several places."""
+        return cls(
+            status=max(parts, key=lambda part: (part.failed, part.status)).status,
+            killed=next((part.killed for part in parts if part.killed), None),
+            exits=[ending for part in parts for ending in part.exits],
+            asked_to_stop=any(part.asked_to_stop for part in parts),
+            frozen=next((part.frozen for part in parts if part.frozen is not None), None),
+        )
+
 
 def run_ranks(
-    command: Sequence[str],
-    ranks: int,
-    environment: Mapping[str, str],
-    has_errors: Callable[[], object] | None = None,
+    command: Sequence[str], ranks: int, environment: Mapping[str, str], job: Job | None = None
 ) -> Outcome:
     """Run `command` once for each rank of a run that has only this machine."""
     loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -56,56 +64,65 @@ def run_ranks(
         shared |= {**environment, "TREADLE_RENDEZVOUS": f"{scratch}/store"}
         shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
         own = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in map(str, range(ranks))]
-        return run_processes(command, own, has_errors=has_errors)
+        return run_processes(command, own, job)
 
 
 def run_processes(
     command: Sequence[str],
     environments: Sequence[Mapping[str, str]],
+    job: Job | None = None,
     abandon: Callable[[], bool] | None = None,
-    has_errors: Callable[[], object] | None = None,
 ) -> Outcome:
     """Run `command` in each environment. Stopping signals are passed on; a second Ctrl-C kills.
 
-    `abandon` tells that a rank elsewhere has failed. `has_errors`, which is `Job.rank_errors`,
-    tells of a rank that has recorded a failure, and may be too stuck to exit.
+    If they are the ranks of `job`, those that are frozen or too stuck to exit are ended.
+    `abandon` tells that a rank elsewhere has failed.
     """
-    children: list[subprocess.Popen[bytes]] = []
-    shared = {**_threads(len(environments)), **os.environ, "TREADLE_PARENT": str(os.getpid())}
-    with _forwarding(children) as asked:
+    children: dict[int, subprocess.Popen[bytes]] = {}
+    shared = {**_threads(len(environments)), **os.environ}
+    with Supervisor(lambda: [c.pid for c in children.values() if c.returncode is None]) as watch:
         try:
-            # Children inherit the block, and lift it once they have their handlers.
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
-            try:
+            with watch.starting() as tie:
                 for own in environments:
-                    children.append(_start(command, {**shared, **own}))
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            if asked.number:  # Another thread took it before there was a child to pass it to.
-                children[0].send_signal(asked.number)
-            failed, codes = _wait(children, abandon, has_errors)
+                    children[int(own["RANK"])] = _start(command, {**shared, **own, **tie})
+            failed, codes, frozen = _wait(children, watch, job, abandon)
         finally:
-            for child in children:
+            for child in children.values():
                 child.kill()
-            for child in children:
+            for child in children.values():
                 child.wait()
+    asked = bool(watch.stopped_by)
     if not failed:
-        return Outcome(max(c.returncode for c in children), asked_to_stop=bool(asked.number))
+        status = max(child.returncode for child in children.values())
+        if status and frozen is not None and not asked:
+            return Outcome(1, frozen=frozen)
+        return Outcome(status, asked_to_stop=asked)
     if sys.stderr.isatty():
         print("\x1b[?25h", end="", file=sys.stderr)  # A killed progress bar leaves no cursor.
-    if asked.at_once or -asked.number in codes.values():
-        return Outcome(128 + asked.number, asked_to_stop=True)
-    exits = [(int(environments[i].get("RANK", i)), code) for i, code in codes.items()]
-    killed = next(((rank, _name(-code)) for rank, code in exits if code < 0), None)
-    return Outcome(2 if 2 in codes.values() else 1, killed, exits, bool(asked.number))
+    if watch.at_once or -watch.stopped_by in codes.values():
+        return Outcome(128 + watch.stopped_by, asked_to_stop=True)
+    killed = next(((rank, _name(-code)) for rank, code in codes.items() if code < 0), None)
+    return Outcome(2 if 2 in codes.values() else 1, killed, list(codes.items()), asked, frozen)
 
 
 def describe_failure(job: Job, outcome: Outcome) -> list[str]:
     """What to print when ranks have failed: each one's stack if they hung, and last the cause."""
     errors, ranks = job.rank_errors(), job.plan.world_size
-    texts = [f"rank {error.rank}: " * (ranks > 1) + error.text for error in errors]
+    texts = [f"rank {error.rank}: {error.text}" if ranks > 1 else error.text for error in errors]
     stacks = [text for error, text in zip(errors, texts, strict=True) if error.hang][::-1]
+    if outcome.frozen is not None and len(stacks) == len(errors):
+        cause = (
+            f"rank {outcome.frozen} is frozen: SIGSTOP held it for most of train.timeout, so it "
+            "was woken to save and stop. The same command resumes the run."
+        )
+        return [*stacks, cause]
     silent = sorted(set(range(ranks)) - {error.rank for error in errors})
+    if ranks > 1 and not silent and all(error.hang and error.follows for error in errors):
+        cause = (
+            "every rank waited for the others until train.timeout. Either a link or a GPU is "
+            "stuck, or the ranks called different collectives: compare their stacks above."
+        )
+        return [*stacks, cause]
     if errors and not (errors[0].follows and silent):
         return [*(stack for stack in stacks if stack != texts[0]), texts[0]]
 
@@ -115,7 +132,8 @@ def describe_failure(job: Job, outcome: Outcome) -> list[str]:
         how = "is frozen: it gave no stack (train.timeout)." if stacks else "left without a word."
     elif code < 0:
         how = f"was killed by {_name(-code)}."
-        how += " The system does that when it runs out of memory." * (code == -signal.SIGKILL)
+        if code == -signal.SIGKILL:
+            how += " The system does that when it runs out of memory."
     else:
         how = f"exited with status {code}."
     if shutil.disk_usage(job.folder.path).free < 1 << 16:
@@ -130,31 +148,41 @@ def _start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess
 
 
 def _threads(processes: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return {"OMP_NUM_THREADS": str(max(1, cores // processes))} if processes > 1 else {}
+    """torch takes every core that it sees, whatever the other ranks or a CPU quota leave it."""
+    cores = Hardware.host_cores()
+    visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else cores
+    if processes == 1 and cores == visible:
+        return {}
+    return {"OMP_NUM_THREADS": str(max(1, cores // processes))}
 
 
 def _wait(
-    children: Sequence[subprocess.Popen[bytes]],
+    children: Mapping[int, subprocess.Popen[bytes]],
+    supervisor: Supervisor,
+    job: Job | None,
     abandon: Callable[[], bool] | None,
-    has_errors: Callable[[], object] | None,
-) -> tuple[bool, dict[int, int]]:
-    """Whether they failed, and by index the codes of those that did, earliest first."""
+) -> tuple[bool, dict[int, int], int | None]:
+    """Whether they failed, the codes of the ranks that did, earliest first, and any frozen rank."""
     failures: dict[int, int] = {}
+    frozen = None
     # Time is counted in ticks, which stand still while the job is suspended.
     tick, ticks, since_failure, since_error = 0.05, 0, 0.0, 0.0
     while since_failure < _GRACE_SECONDS and since_error < _STUCK_SECONDS:
-        codes = [child.poll() for child in children]
-        failures |= {i: code for i, code in enumerate(codes) if code and code not in _ORDERLY}
-        if None not in codes:
-            return bool(failures), failures
+        codes = {rank: child.poll() for rank, child in children.items()}
+        failures |= {rank: code for rank, code in codes.items() if code and code not in _ORDERLY}
+        if None not in codes.values():
+            return bool(failures), failures, frozen
         time.sleep(tick)
         ticks += 1
         if failures or since_failure or (abandon and abandon()):
             since_failure += tick
-        if has_errors and ticks % 20 == 0:
-            since_error = since_error + 20 * tick if has_errors() else 0
-    return True, failures
+        if job and ticks % 4 == 0:
+            for rank, child in children.items():
+                if supervisor.wake_frozen(child.pid, job.plan.train.timeout):
+                    frozen = rank
+        if job and ticks % 20 == 0:
+            since_error = since_error + 20 * tick if job.rank_errors() else 0
+    return True, failures, frozen
 
 
 def _name(number: int) -> str:
@@ -162,37 +190,3 @@ def _name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-@dataclass
-class _Request:
-    number: int = 0
-    """The first stopping signal."""
-    time: float = 0.0
-    at_once: bool = False
-
-
-@contextlib.contextmanager
-def _forwarding(children: Sequence[subprocess.Popen[bytes]]) -> Iterator[_Request]:
-    asked = _Request()
-
-    def forward(number: int, _frame: object) -> None:
-        if not asked.number:
-            asked.number, asked.time = number, time.monotonic()
-            if number == signal.SIGINT:
-                if sys.stderr.isatty():
-                    print("\r\x1b[K", end="", file=sys.stderr)  # Over the bar and the echoed ^C.
-                log.info("Saving, then stopping. Press Ctrl-C again to stop at once.")
-        # One keypress can arrive twice: from the terminal, and from `make` or `timeout`.
-        elif number == signal.SIGINT and time.monotonic() - asked.time > 1:
-            asked.at_once = True
-        for child in children:
-            child.send_signal(signal.SIGKILL if asked.at_once else number)
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, forward) for n in STOPPING} if on_main_thread else {}
-    try:
-        yield asked
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""One rank of `treadle doctor`: `python -m treadle.doctor.probe FOLDER SECONDS`.
+"""One rank of `treadle doctor`: `python -m treadle_tools.doctor.probe FOLDER SECONDS`.
 
 It describes its machine, tries real collectives, and leaves rank-N.json and rank-N.log in FOLDER.
 """
@@ -22,7 +22,8 @@ from typing import Any
 
 import psutil
 
-from treadle.contracts.hardware import host_memory
+from treadle import parent
+from treadle.contracts.hardware import Hardware, host_memory
 from treadle.ranks import signals
 from treadle.stage import leave
 from treadle.store.files import write_json
@@ -34,7 +35,7 @@ _REPEATS = 5
 def main(folder: Path, seconds: float) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signals.unblock()
-    signals.die_with_parent()
+    parent.die_with_supervisor()
     rank = int(os.environ["RANK"])
     log = os.open(folder / f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     os.dup2(log, 1)
@@ -76,7 +77,7 @@ def _machine() -> dict[str, Any]:
         "host": socket.gethostname(),
         "versions": versions,
         "gpus": [{"name": gpu.name, "bytes": gpu.total_memory} for gpu in gpus],
-        "cpus": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+        "cpus": Hardware.host_cores(),
         "memory_bytes": host_memory(),
         "shm_free_bytes": shutil.disk_usage(shared).free if shared.is_dir() else None,
         "compiler": shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang"),

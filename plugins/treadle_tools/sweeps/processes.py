@@ -8,14 +8,13 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import types
 from collections.abc import Mapping
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from treadle import stage
+from treadle import parent, stage
 from treadle.config import registry, sources
 from treadle.config.resolved import Config
 from treadle.config.tree import PLUGIN
@@ -28,19 +27,21 @@ from treadle.ranks import signals
 _PRELOADED = ["torch.distributed.fsdp", "torch._dynamo", "treadle.loop.trainer", __name__]
 
 
+def get_ready() -> None:
+    """Before `start`: multiprocessing unblocks signals when it starts this helper."""
+    resource_tracker.ensure_running()
+
+
 def start(job: Job, environment: Mapping[str, str], log_file: Path) -> BaseProcess:
-    """Do what `treadle train` would, printing to `log_file`."""
+    """Do what `treadle train` would, printing to `log_file`.
+
+    Call it inside `Supervisor.starting`. The server then keeps the stopping signals blocked, and
+    outlives one that is sent to the whole group.
+    """
     context = multiprocessing.get_context("forkserver")
     homes = {type(component).__module__ for _, component in job.plan.components()}
     installed = {p.entry_point.module for kind in registry.KINDS for p in registry.plugins(kind)}
     context.set_forkserver_preload([*_PRELOADED, *sorted(homes & installed)])
-    resource_tracker.ensure_running()  # Now, because starting it unblocks signals.
-    # The server inherits the block, and so outlives a signal that is sent to the whole group.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
-    try:
-        forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     plain = dataclasses.replace(job.config)  # Without what it has built, which may not pickle.
     process = context.Process(target=_enter, args=(plain, {**os.environ, **environment}, log_file))
     # Or multiprocessing would run the script that called `treadle.sweep` again in each trial.
@@ -59,7 +60,7 @@ def _enter(config: Config, environment: dict[str, str], log_file: Path) -> None:
     os.dup2(descriptor, 2)
     os.environ.clear()
     os.environ.update(environment)
-    threading.Thread(target=_die_with_sweep, name="sweep", daemon=True).start()
+    parent.die_with_supervisor()
     show_messages()
     try:
         signals.unblock()
@@ -73,13 +74,6 @@ def _enter(config: Config, environment: dict[str, str], log_file: Path) -> None:
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     stage.leave(status)
-
-
-def _die_with_sweep() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _is_one_cpu_process(job: Job) -> bool:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import shlex
 import signal
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -17,7 +14,7 @@ from pathlib import Path
 from treadle.console import log
 from treadle.errors import Failed
 from treadle.job.job import Job
-from treadle.ranks.signals import STOPPING
+from treadle.ranks.supervisor import Supervisor
 from treadle.store import scheduled
 from treadle.store.folder import RunFolder
 from treadle_tools.sweeps import processes
@@ -26,6 +23,7 @@ from treadle_tools.sweeps.trials import Trial
 
 _SCHEDULER_SECONDS = 5.0
 """Between questions to a scheduler about one trial."""
+_FROZEN = "SIGSTOP kept it frozen for most of train.timeout, so it was woken to save and stop."
 
 
 @dataclass
@@ -35,6 +33,7 @@ class _Active:
     """None while a scheduler or another command has the run."""
     launched: bool = False
     ask_at: float = 0.0
+    was_frozen: bool = False
 
 
 def is_under_way(folder: RunFolder) -> bool:
@@ -50,7 +49,7 @@ class Runner:
         self._active: dict[Trial, _Active] = {}
         self._waiting: deque[Trial] = deque()
         self._ended = 0
-        self._signal, self._signalled_at = 0, 0.0
+        self._supervisor = Supervisor(self._pids)
 
     def run(self, trials: Sequence[Trial], suggest: Callable[[], Trial | None]) -> int:
         """Run `trials`, then what `suggest` gives. Returns the signal that stopped it, or 0."""
@@ -58,12 +57,13 @@ class Runner:
         settled = ("done", "pruned", "diverged")  # A trial that diverged would do so again.
         self._waiting += [t for t in trials if t.job and t.result(self.metric).state not in settled]
         self._ended = len(trials) - len(self._waiting)
-        log.info(
-            f"{self.total} trials, {self._ended} of them finished before; {self.slots.most} at a "
-            f"time. Their output goes to {self.logs}"
-        )
+        processes.get_ready()
         try:
-            with self._forwarding_signals():
+            with self._supervisor:
+                log.info(
+                    f"{self.total} trials, {self._ended} of them finished before; "
+                    f"{self.slots.most} at a time. Their output goes to {self.logs}"
+                )
                 while True:
                     self._start_more(suggest)
                     if not any(a.process or not self._signal for a in self._active.values()):
@@ -80,6 +80,10 @@ class Runner:
             log.info(f"{len(self._active)} trial(s) go on. To stop them: {command}")
         return self._signal
 
+    @property
+    def _signal(self) -> int:
+        return self._supervisor.stopped_by
+
     def _start_more(self, suggest: Callable[[], Trial | None]) -> None:
         while not (self._signal or self.slots.is_full()):
             if (trial := self._waiting.popleft() if self._waiting else suggest()) is None:
@@ -93,10 +97,9 @@ class Runner:
                 return
             active = self._active[trial] = _Active(job)
             if not is_under_way(job.folder):
-                active.process = processes.start(job, environment, self._log_of(job))
+                with self._supervisor.starting() as tie:
+                    active.process = processes.start(job, environment | tie, self._log_of(job))
                 active.launched = True
-                if self._signal and active.process.pid:  # It came while the process was starting.
-                    os.kill(active.process.pid, self._signal)
             verb = "Started" if active.launched else "Already under way:"
             log.info(f"{verb} {trial.result(self.metric).label}")
 
@@ -105,6 +108,9 @@ class Runner:
         job, status = active.job, 0
         if active.process:
             if (code := active.process.exitcode) is None:
+                assert active.process.pid is not None
+                if self._supervisor.wake_frozen(active.process.pid, job.plan.train.timeout):
+                    active.was_frozen = True
                 return
             status, active.process = code, None
         if status == 0 and (job.plan.launcher.submits or not active.launched):
@@ -121,7 +127,7 @@ class Runner:
             if not active.launched and job.folder.state() != "failed":
                 self._waiting.appendleft(trial)
                 return
-            trial.error = self._failure(job, status)
+            trial.error = _FROZEN if active.was_frozen else self._failure(job, status)
         self._announce(trial)
 
     def _failure(self, job: Job, status: int) -> str:
@@ -143,23 +149,5 @@ class Runner:
     def _log_of(self, job: Job) -> Path:
         return self.logs / f"{job.folder.path.name}.log"
 
-    @contextlib.contextmanager
-    def _forwarding_signals(self) -> Iterator[None]:
-        def forward(number: int, _frame: object) -> None:
-            if not self._signal:
-                self._signal, self._signalled_at = number, time.monotonic()
-                log.info("Saving the running trials, then stopping. Ctrl-C stops at once.")
-            elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
-                number = signal.SIGKILL
-            for process in (active.process for active in self._active.values()):
-                with contextlib.suppress(ProcessLookupError):
-                    if process and process.pid:
-                        os.kill(process.pid, number)
-
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {n: signal.signal(n, forward) for n in STOPPING} if on_main_thread else {}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _pids(self) -> list[int]:
+        return [a.process.pid for a in self._active.values() if a.process and a.process.pid]

@@ -13,7 +13,7 @@ import forked
 from faulty import fault
 from resuming import TWO, Subject, uninterrupted
 
-STOPPING = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+STOPPING = [signal.SIGHUP, signal.SIGINT, signal.SIGTERM]
 
 
 @pytest.fixture
@@ -22,7 +22,8 @@ def run(tmp_path):
 
 
 def test_any_signal_on_any_one_rank_saves_all_at_that_step(run):
-    cases = [(number, rank) for number in STOPPING for rank in (0, 1)]
+    cases = [(signal.SIGHUP, 0), (signal.SIGINT, 1), (signal.SIGTERM, 0), (signal.SIGUSR1, 1)]
+    cases += [(signal.SIGUSR2, 0), (signal.SIGXCPU, 1)]
     for step, (number, rank) in enumerate(cases, 3):
         # A stop is no crash, so it isn't restarted.
         overrides = [*TWO, "launcher.restarts=2", *fault(number.name, step, rank)]

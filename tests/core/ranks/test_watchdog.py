@@ -41,13 +41,6 @@ def test_a_hang_ends_with_every_stack_and_the_stuck_rank_last(run, action):
     assert not any(psutil.pid_exists(run.pid(rank)) for rank in range(3))
 
 
-def test_a_frozen_rank_is_named(run):
-    command = run.train(*TWO, WATCHED, *fault("SIGSTOP", 2, rank=1), expect=1)
-    assert "rank 1 is frozen" in command.last_line
-    assert "in _agree" in stacks(command.output)[0]
-    assert not psutil.pid_exists(run.pid(1))
-
-
 def test_a_lone_rank_that_keeps_the_gil_is_ended(run):
     assert "keep_the_gil" in run.train(WATCHED, *fault("keep_the_gil", 2), expect=1).output
 

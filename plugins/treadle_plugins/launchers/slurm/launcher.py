@@ -18,8 +18,9 @@ from pydantic import Field
 from treadle import Failed, Finding, Hardware, Job, Launcher, Plan, Refused, RunFolder
 from treadle.data import locked
 from treadle_plugins.launchers import platforms
-from treadle_plugins.launchers.slurm import commands
+from treadle_plugins.launchers.slurm import commands, container
 from treadle_plugins.launchers.slurm.scripts import (
+    GPUS_PLANNED,
     Options,
     Script,
     output_pattern,
@@ -73,7 +74,7 @@ class Slurm(Launcher):
     image: str | None = None
     """A container image for pyxis, in which Treadle is installed."""
     mounts: Sequence[str] = ()
-    """`SOURCE:TARGET` for the container, besides the run folder and the cache."""
+    """`SOURCE:TARGET` for the container, besides the paths that the recipe names."""
     python: str | None = None
     """The interpreter on the nodes. The default is this one, or `python` in an image."""
     prepare_shards: Annotated[int, Field(ge=1)] = 4
@@ -156,7 +157,8 @@ class Slurm(Launcher):
         self._refuse_to_submit(dry_run=False)
         shape = [f"launcher.nodes={self.nodes}", f"launcher.devices={self._devices}"]
         folder, command = examination.elsewhere(["launcher=external", *shape])
-        script = self._script("doctor", "all nodes", folder, folder, examination.cache, command[1:])
+        shared = {"run.dir": folder, "run.cache": examination.cache}
+        script = self._script("doctor", "all nodes", folder, shared, command[1:])
         script = dataclasses.replace(script, options={"time": 15, **script.options})
         (path := folder / "doctor.sbatch").write_text(script.text(), encoding="utf-8")
         number = commands.submit(path, script.options)
@@ -196,10 +198,12 @@ class Slurm(Launcher):
 
     def _scripts(self, job: Job) -> list[Script]:
         run, stages = job.folder.path, job.remaining_stages()
+        shared = {"run.dir": run, "run.cache": job.config.cache}
+        if self.image:
+            shared |= container.inputs_of(job.config)
 
         def script(name: str, stage: str, needs: _Needs) -> Script:
-            command = [*_TASK, stage, str(run)]
-            return self._script(name, needs, run, job.folder.logs, job.config.cache, command)
+            return self._script(name, needs, job.folder.logs, shared, [*_TASK, stage, str(run)])
 
         scripts = []
         prepared = job.folder.prepared()
@@ -217,9 +221,10 @@ class Slurm(Launcher):
         return scripts
 
     def _script(
-        self, name: str, needs: _Needs, run: Path, logs: Path, cache: Path, command: list[str]
+        self, name: str, needs: _Needs, logs: Path, shared: Mapping[str, Path], command: list[str]
     ) -> Script:
-        whole = needs == "all nodes"
+        """`shared` has, by key, the paths that the job must see."""
+        run, whole = shared["run.dir"], needs == "all nodes"
         gpus = whole or needs == "one gpu"
         given, node = self._given(gpus), self._node(gpus)
         devices = self._devices if whole else 1
@@ -228,14 +233,16 @@ class Slurm(Launcher):
             "nodes": self.nodes if whole else 1,
             "ntasks-per-node": 1,
         }
+        environment = dict(self.env)
         if gpus and self.hardware().kind == "cuda":
-            if not any(re.fullmatch(r"gres|gpus.*", option) for option in given):
+            environment[GPUS_PLANNED] = str(devices)
+            if not any(_asks_for_gpus(*option) for option in given.items()):
                 own["gpus-per-node"] = devices
             share = node.cpus // (node.gpus or devices) if node else 4
             own["cpus-per-task"] = devices * max(1, min(8, share))
         else:
             own["cpus-per-task"] = max(devices, min(16, node.cpus // 2 if node else 8))
-        if "cpus-per-gpu" in given:
+        if given.get("cpus-per-gpu"):
             del own["cpus-per-task"]
         log_name = f"slurm-{_word(name)}.log"
         if needs == "an array":
@@ -253,14 +260,14 @@ class Slurm(Launcher):
             plain(self.python or ("python" if self.image else sys.executable), "launcher.python")
         ]
         if self.image:
-            mounts = [f"{_mountable(run, 'run.dir')}:{run}"]
-            mounts += [f"{_mountable(cache, 'run.cache')}:{cache}", *self.mounts]
-            srun[:0] = [f"--container-image={self.image}", f"--container-mounts={','.join(mounts)}"]
+            srun[:0] = container.options(self.image, shared, self.mounts)
+            # The container has another home, and would look for these there.
+            environment |= {key: str(shared[key]) for key in container.HUB_FOLDERS if key in shared}
         return Script(
             name=name,
             options={**own, **given},
             setup=self.setup,
-            environment=self.env,
+            environment=environment,
             srun=[*srun, *command],
             requeues=(run, self.restarts) if name == "train" else None,
         )
@@ -329,7 +336,8 @@ def _spelled(options: Options) -> dict[str, str | int | bool | None]:
     return {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
 
 
-def _mountable(path: Path, key: str) -> Path:
-    if re.search("[,:]", plain(str(path), key)):
-        raise Refused(f"{key}: {path} can't be mounted in a container: it holds ',' or ':'.")
-    return path
+def _asks_for_gpus(option: str, value: object) -> bool:
+    """`gres` asks for other things too, such as `lscratch:100`."""
+    if option == "gres":
+        return bool(re.search(r"(^|,)(gres[:/])?gpu([:=,]|$)", str(value)))
+    return option.startswith("gpus") and bool(value)

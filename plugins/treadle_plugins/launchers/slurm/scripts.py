@@ -13,10 +13,32 @@ Options: TypeAlias = Mapping[str, str | int | bool | None]
 
 CRASHED = 75
 """A task's exit status after a failure that another attempt might get past."""
+FINAL = 2
+"""A task's exit status after any other. It can't be 1, which srun gives for failures of its own,
+and for a step in which any process ran out of memory."""
+GPUS_PLANNED = "TREADLE_SLURM_GPUS"
+"""Set for a job that was planned for GPUs."""
+
+# srun doesn't inherit the number of CPUs, but does inherit `--export=NONE`, which would undo the
+# set-up lines. And it must not kill ranks that are still saving.
+_SRUN = """\
+srun ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \\
+    --export=ALL --kill-on-bad-exit=0 --wait=0"""
 
 _REQUEUING = """\
+# Your defaults for these commands could hide this job from them.
+unset "${!SQUEUE_@}" "${!SCANCEL_@}"
+# A busy controller fails now and then.
+retry() {
+    for pause in 1 2 4 8 16 32; do
+        "$@" && return
+        sleep "$pause"
+    done
+    "$@"
+}
+
 # Pass a warning of the time limit on to the ranks, and wait while they save.
-pass_on() { interrupted=1; scancel --quiet --signal="$1" "$SLURM_JOB_ID"; }
+pass_on() { interrupted=1; retry scancel --quiet --signal="$1" "$SLURM_JOB_ID"; }
 trap 'pass_on USR1' USR1
 trap 'pass_on TERM' TERM
 @SRUN@ &
@@ -28,12 +50,16 @@ while ((interrupted)); do
 done
 
 case $status in
-    0 | 1 | 2 | 130) exit "$status" ;; # Done, or it would only fail again.
-    138 | 143) ending=signal limit=5 ;; # The time limit, or a preemption.
+    0 | 2 | 130) exit "$status" ;; # Done, or it would only fail again.
+    138 | 140 | 143) ending=signal limit=5 ;; # The time limit, or a preemption.
     *) ending=crash limit=@RESTARTS@ ;;
 esac
 # A job that was cancelled, or that Slurm has requeued itself, is no longer running.
-[[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]] || exit "$status"
+if ! state=$(retry squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T); then
+    echo "Not requeuing: squeue doesn't answer. The same treadle command resumes the run." >&2
+    exit "$status"
+fi
+[[ $state == RUNNING ]] || exit "$status"
 
 # Give up on a run that keeps ending at the same checkpoint.
 checkpoints=("$run"/checkpoints/step-*)
@@ -44,7 +70,8 @@ if (($(grep -cxF "$ending" "$run/slurm/endings") > limit)); then
     exit "$status"
 fi
 echo "Requeuing after exit status $status." >&2
-scontrol requeue "$SLURM_JOB_ID"
+retry scontrol requeue "$SLURM_JOB_ID" ||
+    echo "Slurm didn't requeue the job. The same treadle command resumes the run." >&2
 exit "$status"
 """
 
@@ -74,9 +101,7 @@ class Script:
             f"export {name}={shlex.quote(plain(value, f'launcher.env.{name}'))}"
             for name, value in self.environment.items()
         ]
-        # srun doesn't inherit the number of CPUs, and must not kill ranks that are still saving.
-        srun = 'srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=0'
-        srun += f" \\\n    {shlex.join(self.srun)}"
+        srun = f"{_SRUN} \\\n    {shlex.join(self.srun)}"
         if "array" in self.options:
             srun += ' "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT"'
         if self.requeues is None:

@@ -21,7 +21,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle import Failed, Refused, TreadleError
+from treadle import Failed, Job, Refused, TreadleError
+from treadle_plugins.launchers import network
 from treadle_plugins.launchers.attempts import Start
 from treadle_plugins.launchers.noticeboard import Notice, Watch, names_in, read
 from treadle_plugins.launchers.platforms import Placement
@@ -35,28 +36,29 @@ _TRAINING_LENIENCY = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replica:
+class Copy:
     place: Placement
     ranks: int
-    """How many each replica starts."""
+    """How many each copy starts."""
     folder: Path
     cache: Path
     settings: Mapping[str, Any]
-    """What all replicas must agree on."""
-    has_errors: Callable[[], object] | None = None
-    """For `run_processes`."""
+    """What all copies must agree on."""
+    job: Job | None = None
+    """What the ranks train, if they do."""
 
     def run(self, lead: Callable[[Start], int]) -> int:
-        """Call `lead` on replica 0. Every replica returns its status."""
+        """Call `lead` on copy 0. Every copy returns its status."""
         return _Leader(self).run(lead) if self.place.index == 0 else _Follower(self).run()
 
     @property
     def board(self) -> Path:
-        return self.folder / ".replicas"
+        return self.folder / ".copies"
 
     def facts(self) -> dict[str, Any]:
-        shape = {"replicas": self.place.count, "ranks on a node": self.place.per_node * self.ranks}
-        return {"host": socket.gethostname(), "agreed": {**shape, **self.settings}}
+        shape = {"copies": self.place.count, "ranks on a node": self.place.per_node * self.ranks}
+        where = {"host": socket.gethostname(), "addresses": network.addresses()}
+        return {**where, "agreed": {**shape, **self.settings}}
 
     def start_ranks(self, order: Mapping[str, Any], abandon: Callable[[], bool]) -> Outcome:
         per_node, first = self.place.per_node * self.ranks, self.place.index * self.ranks
@@ -65,12 +67,14 @@ class Replica:
             "LOCAL_WORLD_SIZE": str(per_node),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
         }
+        if nodes := order["nodes"]:
+            shared |= network.between_nodes({**os.environ, **shared}, *nodes)
         own = [
             shared | {"RANK": str(rank), "LOCAL_RANK": str(rank % per_node)}
             for rank in range(first, first + self.ranks)
         ]
         names_in(self.folder)
-        return run_processes([sys.executable, *order["arguments"]], own, abandon, self.has_errors)
+        return run_processes([sys.executable, *order["arguments"]], own, self.job, abandon)
 
     def wait_for(self, arrived: Callable[[], bool], what: Callable[[], str]) -> None:
         began, said = time.monotonic(), False
@@ -79,7 +83,7 @@ class Replica:
             if waited > self.place.patience:
                 raise Refused(
                     f"run.dir: {what()} did not appear in {self.folder} within "
-                    f"{self.place.patience:g} s. Either the replicas don't share that folder (put "
+                    f"{self.place.patience:g} s. Either the copies don't share that folder (put "
                     "run.root on a shared file system), or their recipes or overrides differ, or "
                     "one started late or never (launcher=external launcher.patience=SECONDS)."
                 )
@@ -90,17 +94,18 @@ class Replica:
 
 
 class _Leader:
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self._name = replica, uuid.uuid4().hex
-        self._room = replica.board / self._name
-        self._others = {i: Watch(self._room / str(i)) for i in range(1, replica.place.count)}
+    def __init__(self, copy: Copy) -> None:
+        self._copy, self._name = copy, uuid.uuid4().hex
+        self._room = copy.board / self._name
+        self._others = {i: Watch(self._room / str(i)) for i in range(1, copy.place.count)}
         self._round, self._polled = 0, 0.0
+        self._addresses = network.addresses()
 
     def run(self, lead: Callable[[Start], int]) -> int:
         self._room.mkdir(parents=True)
         end: dict[str, Any] = {"status": 1, "message": "it failed."}
         try:
-            with Notice(self._room / "0", cache=str(self._replica.cache)) as self._notice:
+            with Notice(self._room / "0", cache=str(self._copy.cache)) as self._notice:
                 try:
                     self._call_roll()
                     end = {"status": lead(self._start)}
@@ -112,42 +117,42 @@ class _Leader:
                     raise
                 finally:
                     self._notice.update(end=end)
-                    self._see_off()
+                    self._wait_until_others_leave()
         finally:
             shutil.rmtree(self._room, ignore_errors=True)
             with contextlib.suppress(OSError):
-                self._replica.board.rmdir()
-                self._replica.folder.rmdir()  # Only if a refusal has left it empty.
+                self._copy.board.rmdir()
+                self._copy.folder.rmdir()  # Only if a refusal has left it empty.
         return int(end["status"])
 
     def _call_roll(self) -> None:
-        replica = self._replica
-        invitation, token = replica.board / "leader", replica.cache / f".replicas-{self._name}"
+        copy = self._copy
+        invitation, token = copy.board / "leader", copy.cache / f".copies-{self._name}"
 
         def missing() -> list[int]:
             names_in(self._room)
             return [i for i, watch in self._others.items() if "agreed" not in watch.look()]
 
-        replica.cache.mkdir(parents=True, exist_ok=True)
+        copy.cache.mkdir(parents=True, exist_ok=True)
         token.touch()
         invitation.write_text(json.dumps({"room": self._name}))
         try:
-            replica.wait_for(lambda: not missing(), lambda: f"replica {_listed(missing())}")
+            copy.wait_for(lambda: not missing(), lambda: f"copy {_listed(missing())}")
         finally:
             token.unlink(missing_ok=True)
             invitation.unlink(missing_ok=True)
-        mine = json.loads(json.dumps(replica.facts()["agreed"]))
+        mine = json.loads(json.dumps(copy.facts()["agreed"]))
         for index, watch in self._others.items():
             theirs, who = watch.notice["agreed"], self._who(index)
             if keys := [key for key in mine | theirs if mine.get(key) != theirs.get(key)]:
                 there, here = (side.get(keys[0], "the default") for side in (theirs, mine))
                 raise Refused(
-                    f"launcher: the replicas disagree on {keys[0]}: {there} on {who}, and {here} "
-                    "on replica 0. Start all with the same command, on nodes that are alike."
+                    f"launcher: the copies disagree on {keys[0]}: {there} on {who}, and {here} "
+                    "on copy 0. Start all with the same command, on nodes that are alike."
                 )
             if not watch.notice["sees_cache"]:
                 raise Refused(
-                    f"run.cache: {who} doesn't share {replica.cache} with replica 0. Set "
+                    f"run.cache: {who} doesn't share {copy.cache} with copy 0. Set "
                     "run.cache or TREADLE_CACHE to one folder on a shared file system."
                 )
 
@@ -156,35 +161,31 @@ class _Leader:
         self._round += 1
         order = {
             "round": self._round,
-            "arguments": command[1:],  # Each replica has its own Python.
+            "arguments": command[1:],  # Each copy has its own Python.
             "environment": {**self._rendezvous(), **environment},
+            "nodes": self._two_nodes(),
         }
         self._notice.update(order=order)
 
         def one_failed() -> bool:
             if time.monotonic() - self._polled > self._pause:
                 self._poll(_TRAINING_LENIENCY)
-            if failed := any(outcome.status in (1, 2) for outcome in self._outcomes()):
+            if failed := any(outcome.failed for outcome in self._outcomes()):
                 self._notice.update(abandon=self._round)
             return failed
 
-        mine = self._replica.start_ranks(order, one_failed)
-        if mine.status in (1, 2):
+        mine = self._copy.start_ranks(order, one_failed)
+        if mine.failed:
             self._notice.update(abandon=self._round)
         while len(self._outcomes()) < len(self._others):
             time.sleep(self._pause)
             self._poll(leniency=1.0)
-        outcomes = [mine, *self._outcomes()]
-        return Outcome(
-            status=max((o.status for o in outcomes), key=lambda status: (status in (1, 2), status)),
-            killed=next((o.killed for o in outcomes if o.killed), None),
-            exits=[ending for outcome in outcomes for ending in outcome.exits],
-            asked_to_stop=any(o.asked_to_stop for o in outcomes),
-        )
+        return Outcome.of_all([mine, *self._outcomes()])
 
     def _rendezvous(self) -> dict[str, str]:
-        place = self._replica.place
-        alone = all(w.notice["host"] == socket.gethostname() for w in self._others.values())
+        place = self._copy.place
+        hosts = {watch.notice["host"] for watch in self._others.values()}
+        alone = hosts <= {socket.gethostname()} and not self._two_nodes()
         address = place.address or socket.gethostname()
         if alone and not (place.address and place.nodes > 1):
             address = "127.0.0.1"
@@ -192,9 +193,15 @@ class _Leader:
             probe.bind(("127.0.0.1", 0))
             port = place.port or probe.getsockname()[1]
         found = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
-        if address in ("127.0.0.1", "localhost") and "GLOO_SOCKET_IFNAME" not in os.environ:
+        on_loopback = address in ("127.0.0.1", "localhost") and not self._two_nodes()
+        if on_loopback and "GLOO_SOCKET_IFNAME" not in os.environ:
             found["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         return found
+
+    def _two_nodes(self) -> tuple[list[str], list[str]] | None:
+        """The addresses of this node and of another, if there is another."""
+        others = (watch.notice["addresses"] for watch in self._others.values())
+        return next(((self._addresses, each) for each in others if each != self._addresses), None)
 
     @property
     def _pause(self) -> float:
@@ -210,7 +217,7 @@ class _Leader:
         notices = (watch.notice for watch in self._others.values())
         return [Outcome(**n["outcome"]) for n in notices if n.get("round") == self._round]
 
-    def _see_off(self) -> None:
+    def _wait_until_others_leave(self) -> None:
         """Give the others time to read the end before their folder goes."""
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline and any(
@@ -220,27 +227,27 @@ class _Leader:
             time.sleep(_POLL_SECONDS / 2)
 
     def _who(self, index: int) -> str:
-        return f"replica {index} ({self._others[index].notice['host']})"
+        return f"copy {index} ({self._others[index].notice['host']})"
 
 
 class _Follower:
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self._looked = replica, 0.0
+    def __init__(self, copy: Copy) -> None:
+        self._copy, self._looked = copy, 0.0
 
     def run(self) -> int:
-        self._replica.wait_for(self._join, lambda: "replica 0")
+        self._copy.wait_for(self._join, lambda: "copy 0")
         with self._notice:
             return self._serve()
 
     def _invitation(self) -> str | None:
-        for folder in (self._replica.folder.parent, self._replica.folder, self._replica.board):
+        for folder in (self._copy.folder.parent, self._copy.folder, self._copy.board):
             names_in(folder)
-        return read(self._replica.board / "leader").get("room")
+        return read(self._copy.board / "leader").get("room")
 
     def _join(self) -> bool:
         if (name := self._invitation()) is None:
             return False
-        self._room = self._replica.board / name
+        self._room = self._copy.board / name
         self._leader = Watch(self._room / "0")
         # Only a leader that is seen to be alive: the invitation may be from an earlier job.
         before = self._leader.look()
@@ -253,28 +260,28 @@ class _Follower:
         if "end" in self._leader.notice:
             return False
         try:
-            self._notice = Notice(self._room / str(self._replica.place.index))
+            self._notice = Notice(self._room / str(self._copy.place.index))
         except OSError:
             return False
         return True
 
     def _serve(self) -> int:
-        self._notice.update(**self._replica.facts(), sees_cache=self._sees_cache())
+        self._notice.update(**self._copy.facts(), sees_cache=self._sees_cache())
         done = 0
         while "end" not in (notice := self._leader.look()):
             if self._leader.is_dead():
                 doing = "the ranks ran" if done else "it was preparing the run"
                 raise Failed(
-                    f"Replica 0 died, or lost the shared file system, while {doing}. Its log may "
+                    f"Copy 0 died, or lost the shared file system, while {doing}. Its log may "
                     "say why. The same command goes on from where it stopped."
                 )
             if (order := notice.get("order")) and order["round"] > done:
                 done = order["round"]
-                outcome = self._replica.start_ranks(order, self._is_abandoned)
+                outcome = self._copy.start_ranks(order, self._is_abandoned)
                 self._notice.update(round=done, outcome=dataclasses.asdict(outcome))
             time.sleep(_POLL_SECONDS)
         if message := notice["end"].get("message"):
-            log.error(f"replica 0: {message.splitlines()[0]}")
+            log.error(f"copy 0: {message.splitlines()[0]}")
         return int(notice["end"]["status"])
 
     def _is_abandoned(self) -> bool:
@@ -288,7 +295,7 @@ class _Follower:
     def _sees_cache(self) -> bool:
         cache = Path(self._leader.notice["cache"])
         for _ in range(15):
-            if f".replicas-{self._room.name}" in names_in(cache):
+            if f".copies-{self._room.name}" in names_in(cache):
                 return True
             time.sleep(_POLL_SECONDS)
         return False
