@@ -10,6 +10,8 @@ class TreadleError(Exception):
     """An error whose message says all that the user needs."""
 
     exit_status = 1
+    final = True
+    """Whether another attempt would fail in the same way, so that launchers don't make one."""
 
 
 class Refused(TreadleError):

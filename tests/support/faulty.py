@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import resource
+import shutil
 import signal
 import sys
 import time
@@ -36,16 +37,45 @@ class Fault(Callback):
             self.on_step_end(ctx)
 
     def on_step_end(self, ctx):
+        if (note := Path(os.environ.get("FAULT_NOTE", "/nonexistent"))).exists():
+            action, step = note.read_text().split()  # For commands that must stay the same.
+            if ctx.step == int(step):
+                note.unlink()
+                self._strike(action, ctx)
         if not self.action or ctx.step != self.step:
             return
         ctx._saver.finish()  # So that tests know which checkpoints are complete.
         if ctx.rank != self.rank or len(list(self._notes.glob("struck-*"))) >= self.times:
             return
         (self._notes / f"struck-{os.getpid()}").touch()
-        if self.action.startswith("SIG"):
-            signal.raise_signal(signal.Signals[self.action])
+        self._strike(self.action, ctx)
+
+    def _strike(self, action, ctx):
+        if action.startswith("SIG"):
+            signal.raise_signal(signal.Signals[action])
         else:
-            getattr(self, self.action)(ctx)
+            getattr(self, action)(ctx)
+
+    def await_a_signal(self, ctx):
+        from treadle.ranks import signals
+
+        while not signals.received():
+            time.sleep(0.02)
+
+    def freeze(self, ctx):
+        signal.raise_signal(signal.SIGSTOP)
+        self.await_a_signal(ctx)  # So that tests know at which step it is seen.
+
+    def stall_in_the_next_step(self, ctx):
+        def stall(_block, _inputs):
+            if ctx.step == self.step + 1:
+                (self._notes / "stalled").touch()
+                self.sleep_for_ever(ctx)
+
+        ctx.engine.blocks[-1].register_forward_pre_hook(stall)
+
+    def delete_the_cache(self, ctx):
+        shutil.rmtree(ctx.plan.config.cache)
 
     def throw(self, ctx):
         raise ValueError("the first real error")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
@@ -49,6 +50,16 @@ class Train:
     """Use only deterministic GPU kernels, so that a resumed run is bit-identical. Slower."""
     timeout: Operational[Positive] = 600.0
     """Seconds without progress, as in a stuck collective, after which the run ends."""
+
+    @property
+    def slow_work_timeout(self) -> float:
+        """Seconds for one piece of work that `timeout` doesn't cover, such as compiling."""
+        return max(10 * self.timeout, 300)
+
+    @property
+    def collective_timeout(self) -> timedelta:
+        """For process groups: a backstop that outlasts any wait that the other two allow."""
+        return timedelta(seconds=min(2 * self.slow_work_timeout, 7 * 86_400))
 
 
 @dataclass(frozen=True, kw_only=True)

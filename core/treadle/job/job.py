@@ -83,8 +83,7 @@ class Job:
         """Fit the tokenizer and encode the data, or share I of N of it, into the cache."""
         from treadle.data import prepare_data
 
-        workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        workspace = Workspace(cache=self.config.cache, workers=workers or 1, shard=shard)
+        workspace = Workspace(cache=self.config.cache, workers=Hardware.host_cores(), shard=shard)
         kept = self.plan.codec if self.began_earlier else None
         codec, prepared = prepare_data(self.plan.data, self.plan.tokenizer, workspace, kept)
         self.plan = self.plan.replace(codec=codec, prepared=prepared)
@@ -158,7 +157,9 @@ class Job:
         return {**given, **logging, **held}
 
     def rank_errors(self) -> list[errors.RankError]:
-        """Why ranks failed, earliest first, as `rank`, `status` and `text`."""
+        """Why ranks failed, the likeliest cause first. Each has a `rank`, `status` and `text`, and
+        says if it was a `hang`, only `follows` from another's, or is `final`: no use retrying.
+        """
         return errors.rank_errors(self.folder)
 
     def diagnose(self) -> diagnoses.Diagnosis | None:

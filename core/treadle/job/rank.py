@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
 from treadle.plan.preflight import preflight
+from treadle.ranks import flight_recorder
 from treadle.ranks.reporter import Reporter
 from treadle.ranks.watchdog import Watchdog
 from treadle.store import errors, lease
@@ -26,6 +31,8 @@ def run_rank(folder: RunFolder) -> int:
     with contextlib.ExitStack() as cleanup:
         try:
             reporter.open_log()
+            _allow_many_files()
+            flight_recorder.switch_on(folder.logs)
             plan = open_plan(folder)
             configure_torch(plan)
             return _train(plan, folder, reporter, cleanup)
@@ -38,13 +45,11 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
     from treadle.loop.trainer import Trainer
     from treadle.ranks.peers import Peers
 
-    def on_hang(stack: str, is_waiting: bool) -> None:
-        reporter.hung(watchdog.seconds, stack, is_waiting)
-
-    watchdog = Watchdog(max(plan.train.timeout, _LEAST_JOIN_SECONDS), on_hang)
+    join_seconds = max(plan.train.timeout, _LEAST_JOIN_SECONDS)
+    watchdog = Watchdog(join_seconds, plan.train.slow_work_timeout, reporter.hung)
     watchdog.start()
     cleanup.callback(watchdog.stop)
-    peers = Peers(plan.hardware.kind)
+    peers = Peers(plan.hardware.kind, timeout=plan.train.collective_timeout)
     plan = plan.replace(assumed_shape=peers.shape, assumed_hardware=plan.hardware)
 
     held, refusal = reporter.lease, None
@@ -62,12 +67,14 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
     watchdog.connect(reporter.board, errors.stack_file(folder, peers.rank))
     cleanup.callback(reporter.tidy)
 
+    with watchdog.unhurried():
+        _refuse_differences(peers.gather((socket.gethostname(), _choices(plan))))
+        peers.try_devices()
     watchdog.seconds = plan.train.timeout
-    peers.try_devices()
-    with watchdog.excused():
+    with watchdog.unhurried():
         trainer = Trainer(plan, Rank(folder, peers, held, watchdog))
     status = trainer.run()
-    with watchdog.excused():
+    with watchdog.unhurried():
         trainer.saver.close()
     peers.barrier()  # A launcher may take the first exit for the end of all.
     return status
@@ -76,9 +83,51 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
 def open_plan(folder: RunFolder) -> Plan:
     """The run's plan, once the variables that torch reads at its import are set."""
     config = folder.config()
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(config.cache / "compiled"))
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    _place_compiled_code(config.cache / "compiled")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # The newer name, which the older would hide.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     return Plan.open(folder, config)
+
+
+def _place_compiled_code(folder: Path) -> None:
+    """Nodes that compile into one folder of a network file system trip over each other's files."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if (per_node := int(os.environ.get("LOCAL_WORLD_SIZE", ranks))) < ranks:
+        folder /= f"node-{int(os.environ['RANK']) // per_node}-{socket.gethostname()}"
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
+
+
+def _allow_many_files() -> None:
+    """A rank has two or three sockets for each other rank, and a shell allows 1,024 in all."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses "unlimited".
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _choices(plan: Plan) -> dict[str, object]:
+    """What each `auto` has become, which a rank works out from its own node's hardware."""
+    return {
+        "launcher.devices": plan.hardware.kind,
+        "strategy": plan.layout,
+        "train.precision": plan.precision,
+        "train.compile": str(plan.compile).lower(),
+        "train.micro_batch": plan.micro_batch,
+    }
+
+
+def _refuse_differences(ranks: Sequence[tuple[str, Mapping[str, object]]]) -> None:
+    """Given each rank's host and choices. Ranks that differ would wait in different collectives."""
+    first_host, first = ranks[0]
+    for key in first:
+        for rank, (host, choices) in enumerate(ranks):
+            if choices[key] != first[key]:
+                fix = "See that all have GPUs" if key == "launcher.devices" else f"Set {key}"
+                raise Refused(
+                    f"{key}: `auto` became {first[key]} on rank 0 ({first_host}), but "
+                    f"{choices[key]} on rank {rank} ({host}), because their hardware differs. "
+                    f"{fix}, or use nodes that are alike."
+                )
 
 
 def configure_torch(plan: Plan) -> None:

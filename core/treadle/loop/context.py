@@ -125,8 +125,8 @@ class Context:
             raise RollBack
 
     def unhurried(self) -> AbstractContextManager[None]:
-        """Around slow work: while any rank is in it, `train.timeout` doesn't apply."""
-        return self._rank.watchdog.excused()
+        """Around slow work: all ranks wait for it, up to `train.slow_work_timeout`."""
+        return self._rank.watchdog.unhurried()
 
     def check_writable(self) -> None:
         """Before changing the run folder: raises if another process has taken the run over."""

@@ -24,6 +24,8 @@ _AHEAD = 2
 class Unreadable(Failed):
     """Some rank couldn't read its samples. All ranks raise it at the same point."""
 
+    final = False  # The file system may come back, and a deleted cache is prepared again.
+
 
 @dataclass(frozen=True)
 class Share:

@@ -84,7 +84,7 @@ class Saver:
             "fingerprints": self._fingerprints,
             "shapes": {name: list(shard.shape) for name, shard in model.items()},
         }
-        with self._rank.watchdog.excused():
+        with self._rank.watchdog.unhurried():
             tensors, skeleton = self.snapshot()
             self._check_whole([*model.values(), *tensors.values()])
             files = self._writer.start(state.step, model, tensors, skeleton)
@@ -105,7 +105,7 @@ class Saver:
                 self._writer.commit(pending.step, pending.facts, files)
 
         self._on_all(pending.step, commit)
-        with rank.watchdog.excused():
+        with rank.watchdog.unhurried():
             self._on_commit()
         if rank.is_main:
             self._writer.sweep()
@@ -128,7 +128,7 @@ class Saver:
         """Each rank's result. If any rank can't write, all fail."""
         rank, result, problem = self._rank, None, None
         try:
-            with rank.watchdog.excused():
+            with rank.watchdog.unhurried():
                 result = work()
         except OSError as error:
             problem = f"{error} (rank {rank.peers.rank})"

@@ -64,7 +64,7 @@ class Trainer:
     def _attempt(self) -> int:
         """From the newest checkpoint on."""
         try:
-            with self.rank.watchdog.excused():
+            with self.rank.watchdog.unhurried():
                 resumed = restore(self.state, self.rank)
                 self._begin()
             if not resumed and not self._agree().signal:

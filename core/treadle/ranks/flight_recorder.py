@@ -22,20 +22,23 @@ def switch_on(logs: Path) -> None:
 
 def unfinished() -> dict[str, int]:
     """The groups with a collective under way, each with the number of the last that finished."""
-    if (dump := _binding("_dump_nccl_trace_json")) is None:
-        return {}
-    groups = json.loads(dump(includeCollectives=False)).get("pg_status", {})
     return {
         name: int(group["last_completed_collective"])
-        for name, group in groups.items()
+        for name, group in _groups().items()
         if int(group["last_completed_collective"]) < int(group["last_enqueued_collective"])
     }
 
 
 def save(logs: Path, rank: int) -> None:
     """In the format that `torchfrtrace` reads."""
-    if dump := _binding("_dump_nccl_trace"):
-        (logs / f"{_PREFIX}{rank}").write_bytes(dump(includeStackTraces=False))
+    if _groups():
+        record = _binding("_dump_nccl_trace")(includeStackTraces=False)
+        (logs / f"{_PREFIX}{rank}").write_bytes(record)
+
+
+def _groups() -> dict[str, dict[str, str]]:
+    dump = _binding("_dump_nccl_trace_json")
+    return json.loads(dump(includeCollectives=False)).get("pg_status", {}) if dump else {}
 
 
 def _binding(name: str) -> Any:

@@ -18,7 +18,9 @@ from treadle.ranks.rendezvous import open_store
 T = TypeVar("T")
 
 NEVER = datetime.timedelta(days=7)
-"""The collectives' own timeout. The watchdog enforces `train.timeout`."""
+"""The timeout for talk between hosts, where the watchdog always sees that a rank is waiting."""
+_TRIAL_BYTES = {"cuda": 2**24, "cpu": 2**10}
+"""NCCL connects each of its algorithms at first use, and picks one by the size of the message."""
 
 
 class Peers:
@@ -27,7 +29,9 @@ class Peers:
     The others run on the host over gloo, so that they never make it wait for queued kernels.
     """
 
-    def __init__(self, device_type: str, size: int | None = None) -> None:
+    def __init__(
+        self, device_type: str, size: int | None = None, timeout: datetime.timedelta = NEVER
+    ) -> None:
         size = size or int(os.environ.get("WORLD_SIZE", 1))
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size)) if size > 1 else 1
         self.shape = (size // per_node, per_node)
@@ -36,7 +40,7 @@ class Peers:
             accelerator=device_type,
             num_nodes=size // per_node,
             devices=per_node,
-            strategy=_MeetingAtOurStore() if size > 1 else "auto",
+            strategy=_MeetingAtOurStore(timeout=timeout) if size > 1 else "auto",
             plugins=plugins,
         )
         self.fabric.launch()
@@ -52,7 +56,10 @@ class Peers:
 
     def try_devices(self) -> None:
         """A faulty link between GPUs shows at the first collective: have it before slow work."""
-        self.sum_on_device(torch.ones(1, device=self.fabric.device)).item()
+        device = self.fabric.device
+        for count in (1, _TRIAL_BYTES[device.type] // 4):
+            if not self.sum_on_device(torch.ones(count, device=device)).eq(self.size).all():
+                raise RuntimeError("A sum over the ranks came out wrong: a link or GPU is faulty.")
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, "sum")
@@ -116,6 +123,6 @@ class _MeetingAtOurStore(DDPStrategy):
             store=open_store(self.global_rank, self.world_size, NEVER),
             rank=self.global_rank,
             world_size=self.world_size,
-            timeout=NEVER,
+            timeout=self._timeout,
         )
         super().setup_environment()

@@ -11,6 +11,7 @@ import threading
 import time
 
 from treadle.console import log
+from treadle.ranks import flight_recorder
 from treadle.ranks.watchdog import Board
 from treadle.store import errors
 from treadle.store.errors import RankError
@@ -70,14 +71,15 @@ class Reporter:
         self._record(failure)
         return failure.status
 
-    def hung(self, seconds: float, stack: str, is_waiting: bool) -> None:
+    def hung(self, text: str, is_waiting: bool) -> None:
         """Record the stack, have the other ranks record theirs, and end the process."""
         try:
             if self._ending.acquire(blocking=False):
-                text = f"stuck at:\n{stack}\nNo progress for {seconds:g} s (train.timeout)."
                 self._record(RankError(self._rank, time.time(), 1, text, True, is_waiting))
             if self._may_write():
                 self.board.raise_alarm()
+                with contextlib.suppress(OSError):
+                    flight_recorder.save(self._folder.logs, self._rank)
                 ranks = int(os.environ.get("WORLD_SIZE", 1))
                 deadline = time.monotonic() + _STACKS_SECONDS
                 while len(errors.rank_errors(self._folder)) < ranks and time.monotonic() < deadline:

@@ -35,7 +35,7 @@ _KNOWN = {
         remedy={"NCCL_NVLS_ENABLE": "0"},
         harmless=True,
     ),
-    r"Duplicate GPU detected": Diagnosis(
+    r"Duplicate GPU detected|Multiple Ranks are using the same GPU": Diagnosis(
         name="duplicate-gpu",
         cause="two ranks are on one GPU.",
         advice="Start no more ranks on a node than it has GPUs, and let every rank see all of "
@@ -49,16 +49,31 @@ _KNOWN = {
         "`medium: Memory` at /dev/shm. Doing without it is slower.",
         remedy={"NCCL_SHM_DISABLE": "1"},
     ),
+    r"Call to ibv_(reg_|create_)\w+ failed($|.*Cannot allocate memory)": Diagnosis(
+        name="locked-memory",
+        cause="InfiniBand may not lock enough memory.",
+        advice="`ulimit -l` must say `unlimited` inside the job: with Docker, add `--ulimit "
+        "memlock=-1`; with Slurm, `launcher.sbatch.propagate=NONE`. Doing without it is slower.",
+        remedy={"NCCL_IB_DISABLE": "1"},
+    ),
+    r"NET/IB ?: Got (completion|CQE) (from peer|with error)|Call to ibv_\w+ failed": Diagnosis(
+        name="infiniband",
+        cause="an InfiniBand or RoCE transfer failed: a link is down, NCCL chose an adapter that "
+        "doesn't reach the other nodes, or the peer had died.",
+        advice="Look at the peer's log, and at `ibstat` on both nodes. Name the adapters that work "
+        "in NCCL_IB_HCA. Doing without them is slower.",
+        remedy={"NCCL_IB_DISABLE": "1"},
+    ),
     r"no (socket|NCCL_SOCKET_IFNAME) interface found|is neither AF_INET"
     r"|NCCL WARN.*([Cc]onnect to \S+|Call to connect) failed ?: (?!Connection refused)"
-    r"|socketPollConnect: connect.*(No route to host|Network is unreachable|timed out)"
+    r"|WARN \w*[Ss]ocketPollConnect: .*(No route to host|Network is unreachable|timed out)"
     r"|Unable to find (an )?(address|interface) for|Gloo connectFullMesh failed": Diagnosis(
         name="interface",
         cause="the ranks use a network interface that is missing or doesn't reach the others.",
         advice="Name one that all nodes share (see `ip -brief address`) in NCCL_SOCKET_IFNAME and "
         "GLOO_SOCKET_IFNAME. `treadle doctor` tries each.",
     ),
-    r"Watchdog caught collective operation timeout|No progress for [\s\S]*? in try_devices"
+    r"Watchdog caught collective operation timeout| in try_(devices|links)\n[\s\S]*?No progress"
     r"|^Timeout \(\d+:\d\d:\d\d|Timed out waiting \d+ms for (recv|send) operation": Diagnosis(
         name="timeout",
         cause="a rank stopped answering, or the ranks wait in different collectives.",

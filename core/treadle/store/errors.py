@@ -34,7 +34,7 @@ class RankError:
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "RankError":
         if isinstance(error, TreadleError):
-            return cls(rank, time.time(), error.exit_status, str(error), final=True)
+            return cls(rank, time.time(), error.exit_status, str(error), final=error.final)
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             text = (
                 f"Writing failed: {error}. The checkpoints are whole. Make room on the disk, and "

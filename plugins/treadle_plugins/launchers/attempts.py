@@ -1,8 +1,8 @@
 """Takes a job through its stages, restarts its ranks, and says why they failed."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-import dataclasses
 from pathlib import Path
 from typing import TypeAlias
 

@@ -14,8 +14,8 @@ from pydantic import Field
 from treadle import Finding, Hardware, Job, Launcher, Plan, Refused
 from treadle_plugins.launchers import platforms
 from treadle_plugins.launchers.attempts import Start, run_stages
-from treadle_plugins.launchers.platforms import Placement
 from treadle_plugins.launchers.copies import Copy
+from treadle_plugins.launchers.platforms import Placement
 
 if TYPE_CHECKING:
     from treadle import Examination

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -60,12 +61,25 @@ def _keep_nothing() -> Any:
 
 
 def compiler_works(device: torch.device) -> bool:
+    """Whether it does on every rank. Compiled and eager ranks would round differently."""
+    problems = [_compiler_problem(device)]
+    if dist.is_initialized():
+        mine, problems = problems[0], [None] * dist.get_world_size()
+        dist.all_gather_object(problems, mine)
+    for rank, problem in enumerate(problems):
+        if problem:
+            where = f"on rank {rank}" if len(problems) > 1 else "here"
+            logging.getLogger("treadle").warning(
+                f"torch.compile doesn't work {where}, so training goes on uncompiled and slower: "
+                f"{problem}"
+            )
+            return False
+    return True
+
+
+def _compiler_problem(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     except Exception as error:
-        reason = str(error).strip().splitlines()[0]
-        logging.getLogger("treadle").warning(
-            f"torch.compile doesn't work here, so training goes on uncompiled and slower: {reason}"
-        )
-        return False
-    return True
+        return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return None

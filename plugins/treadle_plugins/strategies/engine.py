@@ -29,7 +29,8 @@ _FASTEST_FIRST = [
 class MeshEngine(Engine):
     def __init__(self, root: Root, plan: Plan, fabric: Fabric) -> None:
         self.root, self.plan, self.fabric, self.device = root, plan, fabric, fabric.device
-        self.mesh = mesh = Mesh(plan.layout, self.device.type)
+        self.mesh = mesh = Mesh(plan.layout, self.device.type, plan.train.collective_timeout)
+        mesh.try_links()
         self.data_rank = mesh.data_rank
         self.master_type = (
             torch.bfloat16 if plan.optimizer.weight_precision == "bf16" else torch.float32

@@ -1,13 +1,16 @@
 """Which ranks work together on what."""
 
-import datetime
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from treadle import Layout
+
+_TRIAL_BYTES = {"cuda": 2**24, "cpu": 2**10}
+_ops = torch.ops._c10d_functional
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,10 @@ class Axis:
 class Mesh:
     """Ranks are numbered (replica, shard, cp, tp), so that the chattiest are neighbours."""
 
-    def __init__(self, layout: Layout, device_type: str) -> None:
-        self._device_type = device_type
+    def __init__(self, layout: Layout, device_type: str, timeout: timedelta) -> None:
+        self._device_type, self._timeout = device_type, timeout
+        # Gloo costs a socket for each pair of ranks, and only offloaded state needs it.
+        self._backend = "nccl" if device_type == "cuda" and not layout.offload else None
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         self._grid = torch.arange(layout.devices).view(-1, layout.shards, layout.cp, layout.tp)
         self.tp = self._axis(3)
@@ -36,6 +41,27 @@ class Mesh:
         """The ranks that divide one copy of the state."""
         self.replica = self._axis(0)
         self.data_rank = self._rank // (layout.cp * layout.tp)
+
+    def try_links(self) -> None:
+        """Have each group do the collectives that training will ask of it, on a real payload.
+
+        NCCL connects and takes its buffers at first use. So a faulty link shows now, before
+        weights are loaded or memory is full.
+        """
+        for axis in (self.tp, self.cp, self.state, self.replica):
+            if axis.size == 1 or axis.group is None:
+                continue
+            size, name = axis.size, axis.group.group_name
+            rows = torch.ones(size, _TRIAL_BYTES[self._device_type] // 4 // size + 1)
+            rows = rows.to(self._device_type)
+            if axis is self.cp:
+                rows = _ops.wait_tensor(_ops.all_to_all_single(rows, [1] * size, [1] * size, name))
+            if axis is self.tp or axis is self.state:
+                row = _ops.wait_tensor(_ops.reduce_scatter_tensor(rows, "sum", size, name))
+                rows = _ops.wait_tensor(_ops.all_gather_into_tensor(row, size, name))
+            if axis is self.tp or axis is self.replica:
+                dist.all_reduce(rows, group=axis.group)
+            rows[0, 0].item()  # Waits for the GPU.
 
     def for_fsdp(self) -> DeviceMesh:
         assert self.state.group is not None
@@ -58,6 +84,5 @@ class Mesh:
         if len(teams) == 1 and (len(mine) > 1 or always):
             group = dist.group.WORLD
         elif len(mine) > 1 or always:
-            # The core's watchdog ends hangs, and knows a rank that is only compiling.
-            group, _ = dist.new_subgroups_by_enumeration(teams, timeout=datetime.timedelta(days=7))
+            group, _ = dist.new_subgroups_by_enumeration(teams, self._timeout, self._backend)
         return Axis(len(mine), mine.index(self._rank), group)

@@ -43,10 +43,12 @@ class ReplicatedEngine(MeshEngine):
         self._gradients: dict[str, Tensor] = {}
         self._buckets = [self._bucket({name: slots[name] for name in names}) for names in members]
 
-        self._sums: dict[int, Any] = {}
+        self._unsummed: list[int] = []
+        self._sums: list[Any] = []
         self._entered: list[int] | None = None
-        for index, block in enumerate(self.blocks if self.mesh.replica.size > 1 else ()):
-            block.register_forward_pre_hook(partial(self._enter_block, index))
+        if self.mesh.replica.size > 1:
+            for index, block in enumerate(self.blocks):
+                block.register_forward_pre_hook(partial(self._enter_block, index))
         return shards
 
     def _bucket(self, slots: Mapping[str, Slot]) -> Tensor:
@@ -88,6 +90,7 @@ class ReplicatedEngine(MeshEngine):
         if first:
             torch._foreach_zero_(self._buckets)
         self._entered = [] if last else None
+        self._unsummed = [*reversed(range(len(self.blocks))), len(self.blocks)]
         return 1.0
 
     def _enter_block(self, index: int, _block: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -101,14 +104,17 @@ class ReplicatedEngine(MeshEngine):
         entered.append(index)
         if inputs and isinstance(inputs[0], Tensor) and inputs[0].requires_grad:
             after = len(entered)
-            inputs[0].register_hook(lambda _: self._start_sums(entered[after : after + 1]))
+            inputs[0].register_hook(lambda _: self._start_sums(entered[after:]))
 
-    def _start_sums(self, indices: Any) -> None:
-        for index in indices:
-            if index not in self._sums and len(bucket := self._buckets[index]):
+    def _start_sums(self, finished: Collection[int]) -> None:
+        """Ranks pair their sums up by order alone, so all keep one order, from the last block to
+        the first, even if they skipped different blocks.
+        """
+        while self._unsummed and self._unsummed[0] in finished:
+            if len(bucket := self._buckets[self._unsummed.pop(0)]):
                 wide = bucket.float()  # The bucket itself, unless the optimizer keeps bf16.
                 work = dist.all_reduce(wide, group=self.mesh.replica.group, async_op=True)
-                self._sums[index] = work
+                self._sums.append(work)
                 if wide is not bucket:
                     work.wait()
                     bucket.copy_(wide)
@@ -117,7 +123,7 @@ class ReplicatedEngine(MeshEngine):
         self._entered = None
         if self.mesh.replica.size > 1:
             self._start_sums(range(len(self._buckets)))
-            for work in self._sums.values():
+            for work in self._sums:
                 work.wait()
             self._sums.clear()
         super().after_passes()

@@ -48,7 +48,8 @@ class Examination:
         queue: list[dict[str, str]] = [{}]
         while queue and len(attempts) < _MOST_ATTEMPTS:
             settings = queue.pop(0)
-            log.info(f"Trying collectives{' with ' * bool(settings)}{_shown(settings)}.")
+            shown = f" with {_shown(settings)}" if settings else ""
+            log.info(f"Trying collectives{shown}.")
             status, probed, text = self._attempt(start, settings)
             if status >= 128:
                 return status

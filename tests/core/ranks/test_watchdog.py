@@ -2,6 +2,7 @@
 
 import gc
 import os
+import queue
 import signal
 import time
 import weakref
@@ -10,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+import forked
 from faulty import fault
 from resuming import TWO, Subject, uninterrupted
+from treadle.ranks import flight_recorder
 from treadle.ranks.watchdog import Watchdog
 
 TIMEOUT = 4
@@ -71,6 +74,28 @@ def test_a_suspended_run_goes_on(run):
     assert not list(run.logs.glob("*.error"))
 
 
+def first_hang(watchdog_of):
+    """What a watchdog reports of a thread that stays in `unhurried`."""
+    hangs = queue.SimpleQueue()
+    watchdog = watchdog_of(lambda *hang: hangs.put(hang))
+    watchdog.start()
+    with watchdog.unhurried():
+        return hangs.get(timeout=forked.PATIENCE)
+
+
+def test_slow_work_has_a_limit():
+    text, is_waiting = first_hang(lambda on_hang: Watchdog(0.1, 0.3, on_hang))
+    assert "in first_hang" in text and "Slow work has gone on for 0.3 s" in text
+    assert not is_waiting
+
+
+def test_an_unfinished_nccl_collective_is_no_slow_work(monkeypatch):
+    monkeypatch.setattr(flight_recorder, "unfinished", lambda: {"0": 41})
+    text, is_waiting = first_hang(lambda on_hang: Watchdog(0.1, 10**6, on_hang))
+    assert "No progress for 0.1 s" in text
+    assert is_waiting
+
+
 def test_looking_at_a_stack_does_not_keep_its_memory():
     def work():
         held = set()
@@ -78,7 +103,7 @@ def test_looking_at_a_stack_does_not_keep_its_memory():
             other.submit(watchdog._is_busy).result()
         return weakref.ref(held)
 
-    watchdog = Watchdog(60, print)
+    watchdog = Watchdog(60, 600, print)
     gc.disable()
     try:
         assert work()() is None

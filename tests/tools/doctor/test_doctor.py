@@ -26,6 +26,15 @@ PREFIX = "node3:10:12 [1] "
         (PREFIX + "bootstrap.cc:45 NCCL WARN Bootstrap : no socket interface found", "interface"),
         (PREFIX + "NCCL WARN socketStartConnect: Connect to 172.17.0.1<4> failed : Software caused "
          "connection abort", "interface"),
+        (PREFIX + "NCCL WARN Multiple Ranks are using the same GPU/Partition.", "duplicate-gpu"),
+        (PREFIX + "os/linux.cc:221 NCCL WARN ncclOsSocketPollConnect: connect to 10.0.0.2<4> "
+         "returned No route to host, exceeded error retry count after 35 attempts", "interface"),
+        (PREFIX + "NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+         "locked-memory"),
+        (PREFIX + "misc/ibvwrap.cc:268 NCCL WARN Call to ibv_create_cq failed", "locked-memory"),
+        (PREFIX + "NCCL WARN Call to ibv_reg_mr_iova2 failed with error Bad address", "infiniband"),
+        (PREFIX + "NCCL WARN NET/IB: Got completion from peer 10.0.0.2<4> with "
+         "status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0) hca mlx5_0", "infiniband"),
         (WATCHDOG, "timeout"),
     ],
 )  # fmt: skip
