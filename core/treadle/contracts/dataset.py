@@ -34,7 +34,10 @@ class Sample:
     """The ascending positions in `tokens` at which a document begins."""
     source: str
     bytes: int
-    """The size in UTF-8 of the text of `tokens[Window.overlap:]`."""
+    """The size in UTF-8 of the text of `tokens[Window.overlap:]`, or of its targets."""
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """More arrays with an entry for each token. With `mask`, the documents are whole and are kept
+    apart, and only the tokens at which it is 1 are targets."""
 
 
 class Samples(ABC):
@@ -109,6 +112,10 @@ class Dataset(Component, ABC):
         self, prepared: Prepared, codec: Codec, split: Split, window: Window, seed: int
     ) -> Samples:
         """Open a split, quickly, without reading the sources."""
+
+    def adapt(self, codec: Codec) -> Codec:
+        """The codec for the run to keep and export: the same ids, with a chat template, say."""
+        return codec
 
     def fit_sample(self, workspace: Workspace, max_bytes: int) -> FitSample | None:
         """About `max_bytes` from across the training split, or None if the data has no text."""

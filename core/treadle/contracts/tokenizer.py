@@ -27,6 +27,8 @@ class SpecialIds:
     mask: int | None = None
     cls: int | None = None
     sep: int | None = None
+    stops: tuple[int, ...] = ()
+    """Where generation stops besides at `end`, such as at the end of a chat's turn."""
     all: frozenset[int] = field(default_factory=frozenset)
     """Every id that stands for no text, with or without a role."""
 

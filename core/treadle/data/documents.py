@@ -23,7 +23,7 @@ from treadle.contracts.tokenizer import Codec
 from treadle.data.cache import digest
 from treadle.data.fit_sample import draw
 from treadle.data.packing import Joined, Packed
-from treadle.data.parts import Document, Part, Skipped, contents
+from treadle.data.parts import Document, Part, RecordEncoder, Skipped, contents
 from treadle.data.pieces import Checksum, Encoder, Task
 from treadle.data.progress import Progress
 from treadle.data.splits import SPLITS, Ratios, Splitter, choose_splitter
@@ -73,14 +73,21 @@ class DocumentDataset(Dataset):
         parts, splitter = self._divided(workspace)
         tokenizer = codec.fingerprint()
         workers = affordable(workspace.workers)
-        tasks = _tasks(parts, splitter, digest(FORMAT, tokenizer, _framing(codec)), workspace)
+        encoding = digest(FORMAT, tokenizer, _framing(codec))
+        if records := self._record_encoder(codec):
+            encoding = digest(encoding, records.key)
+        tasks = _tasks(parts, splitter, encoding, workspace)
         todo = [task for task in tasks if not task.is_done()]
         streams = [task for task in todo if task.part.size is None]
         for group in (streams, [task for task in todo if task.part.size is not None]):
             if group:  # Cores that get no part of their own serve as threads for the others.
                 threads = -(-workers // len(group))
                 encoder = Encoder(
-                    codec=codec, fingerprint=tokenizer, splitter=splitter, threads=threads
+                    codec=codec,
+                    fingerprint=tokenizer,
+                    splitter=splitter,
+                    threads=threads,
+                    records=records,
                 )
                 run_tasks(encoder, group, min(workers, len(group)))
         prepared = _gathered(tasks, codec, tokenizer)
@@ -97,14 +104,19 @@ class DocumentDataset(Dataset):
     def open(
         self, prepared: Prepared, codec: Codec, split: Split, window: Window, seed: int
     ) -> Samples:
+        return Packed(Joined(self._stores(prepared, codec, split)), codec, window, seed)
+
+    def _record_encoder(self, codec: Codec) -> RecordEncoder | None:
+        return None
+
+    def _stores(self, prepared: Prepared, codec: Codec, split: Split) -> list[Store]:
         tokenizer = prepared.details["tokenizer"]
         if tokenizer != codec.fingerprint():
             raise Refused(
                 "tokenizer: the token stores were made with another tokenizer. Prepare the data "
                 "again with this one."
             )
-        stores = [Store(info, tokenizer) for info in prepared.stores if info.split == split]
-        return Packed(Joined(stores), codec, window, seed)
+        return [Store(info, tokenizer) for info in prepared.stores if info.split == split]
 
     def _divided(self, workspace: Workspace) -> tuple[list[Part], Splitter]:
         parts = [replace(part, key=cache(part.key)) for part in self.parts(workspace)]
@@ -121,8 +133,9 @@ def _content_hash(part: Part) -> str:
         if isinstance(content, Skipped):
             state.update(f"skipped {content.reason}\n".encode())
         else:
-            state.update(b"%d\n" % len(content[1]))
-            state.update(content[1])
+            raw = repr(content.record).encode() if content.record else content.raw
+            state.update(b"%d\n" % len(raw))
+            state.update(raw)
     return state.hexdigest()
 
 

@@ -7,7 +7,7 @@ from itertools import count
 from treadle.contracts.dataset import FitSample
 from treadle.data.cache import digest
 from treadle.data.parts import Part, Skipped, contents
-from treadle.data.splits import Splitter
+from treadle.data.splits import Splitter, place
 
 _MOST_PARTS = 128
 _READ_PER_BYTE_KEPT = 32
@@ -31,7 +31,7 @@ def _lowest(parts: Sequence[Part], splitter: Splitter, max_bytes: int) -> list[s
         for content in contents(part):
             if isinstance(content, Skipped):
                 continue
-            for split, text, hashed in splitter.assign(*content, part.split):
+            for split, text, hashed in place(content, splitter, part):
                 if split == "train" and hashed < ceiling:
                     raw = text.encode()[:max_bytes]
                     entry = (-hashed, next(serial), len(raw), raw.decode(errors="ignore"))
@@ -40,7 +40,7 @@ def _lowest(parts: Sequence[Part], splitter: Splitter, max_bytes: int) -> list[s
             while heap and kept - heap[0][2] >= max_bytes:
                 kept -= heapq.heappop(heap)[2]
                 ceiling = -heap[0][0]
-            allowance -= len(content[1])
+            allowance -= len(content.raw)
             if allowance < floor:
                 break
     return [entry[3] for entry in sorted(heap, reverse=True)]

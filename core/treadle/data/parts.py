@@ -1,8 +1,11 @@
 """The units in which a corpus is read."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from treadle.contracts.dataset import Split
 from treadle.errors import Refused
@@ -18,7 +21,44 @@ class Skipped:
     """A plural phrase that follows a number: `rows of invalid JSON`."""
 
 
-Document: TypeAlias = str | Skipped | None
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A document of a `RecordDataset`."""
+
+    value: Any
+    """Whatever the dataset's encoder needs."""
+    text: str
+    """Its words, for a tokenizer to learn from."""
+    subject: str
+    """Records with the same subject, such as replies to one prompt, go to the same split."""
+
+
+Document: TypeAlias = str | Record | Skipped | None
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+"""An encoded record: `tokens`, and any other arrays of integers with an entry for each token."""
+
+
+class RecordEncoder(Protocol):
+    @property
+    def key(self) -> str:
+        """A hash of all that decides the arrays, besides the records and the codec's ids."""
+
+    def __call__(self, records: Sequence[Record], /) -> Iterable[Arrays | Skipped]:
+        """Encode in a forked process, perhaps on several threads. All give the same names."""
+
+
+class Content(NamedTuple):
+    """A document that isn't left out."""
+
+    text: str
+    raw: bytes
+    """The text as UTF-8."""
+    record: Record | None
+
+    def hash(self) -> int:
+        """What decides its split."""
+        return xxh3_64_intdigest(self.record.subject.encode() if self.record else self.raw)
+
 
 _EMPTY = Skipped("empty or null documents")
 
@@ -37,10 +77,12 @@ class Part:
     """The split of all its documents, or None to assign each by its hash."""
 
 
-def contents(part: Part) -> Iterator[tuple[str, bytes] | Skipped]:
+def contents(part: Part) -> Iterator[Content | Skipped]:
     """Each document of a part together with its UTF-8, or why it is left out."""
     for number, document in enumerate(part.documents(), 1):
-        if isinstance(document, str) and document:
+        if isinstance(document, Record):
+            yield Content(document.text, document.text.encode(), document)
+        elif isinstance(document, str) and document:
             try:
                 raw = document.encode()
             except UnicodeEncodeError as error:
@@ -53,7 +95,7 @@ def contents(part: Part) -> Iterator[tuple[str, bytes] | Skipped]:
                     f"data: document {number} has {len(raw):,} bytes, and the limit is "
                     f"{MAX_DOCUMENT_BYTES // 10**6} MB. Cut it into several documents."
                 )
-            yield document, raw
+            yield Content(document, raw, None)
         elif isinstance(document, Skipped):
             yield document
         elif document is None or isinstance(document, str):

@@ -6,16 +6,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from treadle.contracts.dataset import Split
 from treadle.contracts.tokenizer import Codec
 from treadle.data.cache import drafted, read_json, write_json
-from treadle.data.parts import Part, Skipped, contents
-from treadle.data.splits import Splitter
+from treadle.data.parts import Arrays, Part, RecordEncoder, Skipped, contents
+from treadle.data.splits import Splitter, place
 from treadle.data.store import StoreWriter
 from treadle.errors import Refused
 
@@ -25,8 +26,6 @@ FIRST_PIECE_BYTES = 2**24
 LARGEST_PIECE_BYTES = 2**29
 
 _RADIX = 0x9E3779B97F4A7C15
-
-_Framed: TypeAlias = tuple[NDArray[np.uint32], NDArray[np.int64]]
 
 
 @dataclass
@@ -49,9 +48,19 @@ class Checksum:
 class _Batch:
     piece: int
     size: int = 0
-    texts: dict[Split, list[str]] = field(default_factory=dict)
+    documents: dict[Split, list[Any]] = field(default_factory=dict)
+    """Texts or records."""
     hashes: dict[Split, list[int]] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    """Documents end to end."""
+
+    arrays: Arrays
+    lengths: NDArray[np.int64]
+    hashes: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +106,7 @@ class Encoder:
     fingerprint: str
     splitter: Splitter
     threads: int
+    records: RecordEncoder | None = None
 
     def run(self, task: Task, advance: Callable[[int], None]) -> None:
         """Make the pieces that `task` lacks. The caller holds its lock."""
@@ -118,9 +128,9 @@ class Encoder:
             if isinstance(content, Skipped):
                 batch.skipped[content.reason] += 1
             else:
-                batch.size += len(content[1])
-                for split, text, hashed in self.splitter.assign(*content, part.split):
-                    batch.texts.setdefault(split, []).append(text)
+                batch.size += len(content.raw)
+                for split, text, hashed in place(content, self.splitter, part):
+                    batch.documents.setdefault(split, []).append(content.record or text)
                     batch.hashes.setdefault(split, []).append(hashed)
             if batch.size >= BATCH_BYTES or rows >= BATCH_DOCUMENTS:
                 yield batch
@@ -133,15 +143,16 @@ class Encoder:
         if rows:
             yield batch
 
-    def _encoded(self, batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, dict[Split, _Framed]]]:
-        def encode(batch: _Batch) -> tuple[_Batch, dict[Split, _Framed]]:
-            return batch, {split: self._framed(texts) for split, texts in batch.texts.items()}
+    def _encoded(self, batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, dict[Split, _Encoded]]]:
+        def encode(batch: _Batch) -> tuple[_Batch, dict[Split, _Encoded]]:
+            each = self._encode_records if self.records else self._encode_texts
+            return batch, {split: each(batch, split) for split in batch.documents}
 
         if self.threads == 1:
             yield from map(encode, batches)
             return
         with ThreadPoolExecutor(self.threads) as pool:
-            running: deque[Future[tuple[_Batch, dict[Split, _Framed]]]] = deque()
+            running: deque[Future[tuple[_Batch, dict[Split, _Encoded]]]] = deque()
             for batch in batches:
                 running.append(pool.submit(encode, batch))
                 if len(running) > self.threads:
@@ -149,30 +160,43 @@ class Encoder:
             for future in running:
                 yield future.result()
 
-    def _framed(self, texts: list[str]) -> _Framed:
-        ids, lengths = self.codec.encode_batch(texts)
+    def _encode_texts(self, batch: _Batch, split: Split) -> _Encoded:
+        ids, lengths = self.codec.encode_batch(batch.documents[split])
         if (start := self.codec.special.start) is not None:
             ids, lengths = np.insert(ids, np.cumsum(lengths) - lengths, start), lengths + 1
         if (end := self.codec.special.end) is not None:
             ids, lengths = np.insert(ids, np.cumsum(lengths), end), lengths + 1
-        return ids, lengths[lengths > 0]
+        return _Encoded({"tokens": ids}, lengths[lengths > 0], batch.hashes[split])
+
+    def _encode_records(self, batch: _Batch, split: Split) -> _Encoded:
+        assert self.records is not None
+        results = list(self.records(batch.documents[split]))
+        batch.skipped.update(each.reason for each in results if isinstance(each, Skipped))
+        kept = [each for each in results if not isinstance(each, Skipped)]
+        names = kept[0] if kept else {}
+        return _Encoded(
+            {name: np.concatenate([each[name] for each in kept]) for name in names},
+            np.array([len(each["tokens"]) for each in kept], np.int64),
+            [xxh3_64_intdigest(b"".join(each[name].tobytes() for name in names)) for each in kept],
+        )
 
     def _write(
         self,
         folder: Path,
-        batches: Iterable[tuple[_Batch, dict[Split, _Framed]]],
+        batches: Iterable[tuple[_Batch, dict[Split, _Encoded]]],
         advance: Callable[[int], None],
     ) -> None:
         writers: dict[Split, StoreWriter] = {}
         checksums: dict[Split, Checksum] = {}
         skipped: Counter[str] = Counter()
         for batch, encoded in batches:
-            for split, (ids, lengths) in encoded.items():
-                checksums.setdefault(split, Checksum()).add(batch.hashes[split])
-                if len(ids):
+            for split, documents in encoded.items():
+                checksums.setdefault(split, Checksum()).add(documents.hashes)
+                if len(documents.lengths):
                     if split not in writers:
                         writers[split] = StoreWriter(folder / split, self.codec)
-                    writers[split].append(ids, lengths)
+                    extras = dict(documents.arrays)
+                    writers[split].append(extras.pop("tokens"), documents.lengths, **extras)
             skipped += batch.skipped
             advance(batch.size)
         record = {

@@ -28,7 +28,7 @@ def prepare_data(
             "with run.cache=FOLDER."
         ) from None
     try:
-        codec = _codec(dataset, tokenizer, workspace, kept)
+        codec = dataset.adapt(_codec(dataset, tokenizer, workspace, kept))
         prepared = dataset.prepare(codec, workspace)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from treadle.contracts.dataset import Split
 from treadle.data.cache import digest, remembered
-from treadle.data.parts import Part, Skipped, contents
+from treadle.data.parts import Content, Part, Skipped, contents
 
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
@@ -98,6 +98,14 @@ class Splitter:
         return [("train", text[:end], hashed), ("validation", text[end:], hashed)]
 
 
+def place(content: Content, splitter: Splitter, part: Part) -> list[tuple[Split, str, int]]:
+    """As `Splitter.assign`, but a record is never cut."""
+    if content.record is None:
+        return splitter.assign(content.text, content.raw, part.split)
+    hashed = content.hash()
+    return [(part.split or splitter.split_of(hashed), content.text, hashed)]
+
+
 def choose_splitter(ratios: Sequence[float] | None, parts: Sequence[Part], cache: Path) -> Splitter:
     """Split as told, or else hold out 1%, and more where 1% would be next to nothing."""
     if ratios is not None:
@@ -121,7 +129,7 @@ def _few_documents(part: Part) -> list[tuple[int, int]] | None:
     sizes: Counter[int] = Counter()
     for content in contents(part):
         if not isinstance(content, Skipped):
-            sizes[xxh3_64_intdigest(content[1])] += len(content[0])
+            sizes[content.hash()] += len(content.text)
             if len(sizes) > Splitter.FEW_DOCUMENTS:
                 return None
     return list(sizes.items())

@@ -74,9 +74,12 @@ class StoreWriter:
         )
         self._offsets = _ArrayWriter(folder / "offsets", "int64")
         self._offsets.append(np.zeros(1, dtype=np.int64))
+        self._extras: dict[str, _ArrayWriter] = {}
 
-    def append(self, tokens: NDArray[np.uint32], lengths: NDArray[np.int64]) -> None:
-        """Add framed documents."""
+    def append(
+        self, tokens: NDArray[np.uint32], lengths: NDArray[np.int64], /, **extras: NDArray[Any]
+    ) -> None:
+        """Add framed documents, with any other arrays that have an entry for each token."""
         if (largest := int(tokens.max())) >= self._codec.size:
             raise Refused(
                 f"tokenizer: {type(self._codec).__name__} gave the id {largest}, but its size is "
@@ -84,18 +87,24 @@ class StoreWriter:
             )
         self._offsets.append(self._tokens.length + np.cumsum(lengths))
         self._tokens.append(tokens)
+        for name, values in extras.items():
+            if name not in self._extras:
+                self._extras[name] = _ArrayWriter(self._folder / name, values.dtype.name)
+            self._extras[name].append(values)
 
     def finish(self, tokenizer: str) -> tuple[int, int]:
         """Complete the store, and return its numbers of documents and tokens."""
-        self._tokens.finish()
-        self._offsets.finish()
-        attributes = {
+        for array in (self._tokens, self._offsets, *self._extras.values()):
+            array.finish()
+        attributes: dict[str, Any] = {
             "format": FORMAT,
             "tokenizer": tokenizer,
             "vocab_size": self._codec.size,
             "start": self._codec.special.start,
             "end": self._codec.special.end,
         }
+        if self._extras:
+            attributes["extras"] = list(self._extras)
         group = {"zarr_format": 3, "node_type": "group", "attributes": {"treadle": attributes}}
         (self._folder / "zarr.json").write_text(json.dumps(group))
         return self._offsets.length - 1, self._tokens.length
@@ -171,18 +180,29 @@ class Store:
         return self._info.tokens
 
     def read(self, start: int, stop: int) -> tuple[NDArray[np.integer[Any]], NDArray[np.int64]]:
-        tokens, offsets = self._arrays
+        tokens, offsets = self._arrays["tokens"], self._arrays["offsets"]
         starts = offsets.slice(offsets.rank(start), offsets.rank(stop))
         return tokens.slice(start, stop), np.subtract(starts, start, dtype=np.int64)
 
+    def lengths(self) -> NDArray[np.int64]:
+        """How many tokens each document has."""
+        offsets = self._arrays["offsets"]
+        return np.diff(offsets.slice(0, offsets.length)).astype(np.int64)
+
+    def document(self, index: int) -> dict[str, NDArray[Any]]:
+        """One document's tokens, and its extra arrays."""
+        arrays = dict(self._arrays)
+        start, stop = arrays.pop("offsets").slice(index, index + 2).tolist()
+        return {name: array.slice(start, stop) for name, array in arrays.items()}
+
     def verify(self) -> None:
         """Refuse unless every chunk is there at its full size."""
-        for array in self._arrays:
+        for array in self._arrays.values():
             for number in range(array.chunks):
                 os.close(array.open_chunk(number))
 
     @cached_property
-    def _arrays(self) -> tuple[_Array, _Array]:
+    def _arrays(self) -> dict[str, _Array]:
         path = Path(self._info.path)
         if not path.is_dir() and not path.parent.is_dir():
             raise Refused(
@@ -199,7 +219,6 @@ class Store:
             )
         if attributes["tokenizer"] != self._tokenizer:
             raise _damaged(path, "it was made with another tokenizer")
-        return (
-            _Array(path, "tokens", self._info.tokens),
-            _Array(path, "offsets", self._info.documents + 1),
-        )
+        lengths = dict.fromkeys(("tokens", *attributes.get("extras", ())), self._info.tokens)
+        lengths["offsets"] = self._info.documents + 1
+        return {name: _Array(path, name, length) for name, length in lengths.items()}
