@@ -83,12 +83,15 @@ class Prepared:
 
 @dataclass(frozen=True, kw_only=True)
 class Workspace:
-    """Where and how to prepare. None of it changes the result."""
+    """Where and how to prepare. Only `earlier` changes the result."""
 
     cache: Path
     workers: int = 1
     shard: tuple[int, int] | None = None
     """(I, N): do only share I of N, counted from 0. A later unsharded call does the rest."""
+    earlier: bool = False
+    """Give what was prepared from these sources before the dataset's reading was corrected, so that
+    a run can finish as it began. A dataset that was never corrected ignores this."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from treadle.data.parts import (
     Record,
     RecordEncoder,
     Skipped,
+    document_room,
 )
 from treadle.data.preparation import prepare_data
 from treadle.data.progress import Progress
@@ -21,6 +22,6 @@ from treadle.data.splits import SPLITS, Ratios, Splitter
 __all__ = [
     "MAX_DOCUMENT_BYTES", "SPLITS", "Arrays", "Document", "DocumentDataset", "Joined", "Packed",
     "Part", "Progress", "Ratios", "Record", "RecordDataset", "RecordEncoder", "Shuffle", "Skipped",
-    "Splitter", "StoredRecords", "TokenStream", "digest", "drafted", "locked", "prepare_data",
-    "remembered",
+    "Splitter", "StoredRecords", "TokenStream", "digest", "document_room", "drafted", "locked",
+    "prepare_data", "remembered",
 ]  # fmt: skip

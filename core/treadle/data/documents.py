@@ -91,6 +91,8 @@ class DocumentDataset(Dataset):
                 )
                 run_tasks(encoder, group, min(workers, len(group)))
         prepared = _gathered(tasks, codec, tokenizer)
+        notes = (note for part in parts for note in part.notes)
+        prepared = replace(prepared, notes=(*notes, *prepared.notes))
         if workspace.shard is None and not prepared.stores:
             raise Refused(" ".join(["data: the corpus holds no text.", *prepared.notes]))
         trains = self.split is None or self.split[0] > 0

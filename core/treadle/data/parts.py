@@ -1,5 +1,6 @@
 """The units in which a corpus is read."""
 
+import resource
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -8,9 +9,19 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from treadle.contracts.dataset import Split
+from treadle.contracts.hardware import host_memory
 from treadle.errors import Refused
 
 MAX_DOCUMENT_BYTES = 256 * 10**6
+
+_MEMORY_PER_BYTE = 16  # The row, its text and that text's UTF-8, and several copies of its ids.
+
+
+def document_room() -> int:
+    """The bytes of the largest document that this process has the memory to encode."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    memory = min([host_memory(), *(each for each in limits if each != resource.RLIM_INFINITY)])
+    return min(memory // _MEMORY_PER_BYTE, MAX_DOCUMENT_BYTES)
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,8 @@ class Part:
     """Roughly its bytes of text. None is for a long stream, which is saved in several pieces."""
     split: Split | None = None
     """The split of all its documents, or None to assign each by its hash."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the user, such as which files were left out."""
 
 
 def contents(part: Part) -> Iterator[Content | Skipped]:

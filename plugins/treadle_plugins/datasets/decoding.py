@@ -1,22 +1,18 @@
-"""Turns a file's bytes into lines of text, whatever its compression, encoding and line ends."""
+"""Turns a file's bytes into lines of text, in the encoding that it has or that the user named."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any, TextIO
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, TextIO, TypeAlias
 
-from treadle.data import MAX_DOCUMENT_BYTES
-from treadle_plugins.datasets.files import BLOCK, File
+from treadle.data import MAX_DOCUMENT_BYTES, document_room
+from treadle_plugins.datasets.files import BLOCK, ends_like
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-HEAD_BYTES = 2**16
+Encodings: TypeAlias = str | Mapping[str, str] | None
+"""One encoding for all files, or one for the files that match each pattern."""
+
+UTF_8 = "utf-8-sig"
 
 _IN_MEMORY = 2**24
 _MARKS = (
@@ -27,108 +23,37 @@ _MARKS = (
 )
 
 
-@dataclass(frozen=True)
-class Extent:
-    """A whole file, or the lines of a plain one that begin within a range of bytes."""
-
-    file: File
-    span: tuple[int, int] | None = None
-
-    def bounds(self) -> tuple[int, int]:
-        if self.span is None:
-            return 0, self.file.size
-        with self.file.path.open("rb") as stream:
-            start = _line_start(stream, *self.span)
-            if start == self.span[1]:
-                return start, start
-            return start, _line_start(stream, self.span[1], self.file.size)
-
-    def lines_before(self) -> int:
-        count, left = 0, self.bounds()[0]
-        with self.file.path.open("rb") as stream:
-            while block := stream.read(min(left, BLOCK)):
-                count, left = count + block.count(b"\n"), left - len(block)
-        return count
+class NoRoomError(Exception):
+    """A document is within the limit, but too large for this process's memory."""
 
 
-def _line_start(stream: IO[bytes], position: int, limit: int) -> int:
-    """Where the first line at or after `position` begins, or `limit` if none does before it."""
-    if position == 0:
-        return 0
-    stream.seek(position - 1)
-    while stream.tell() < limit and (block := stream.readline(BLOCK)):
-        if block.endswith(b"\n"):
-            return min(stream.tell(), limit)
-    return limit
-
-
-class _Limited(io.RawIOBase):
-    def __init__(self, stream: Any, size: float) -> None:
-        self._stream = stream
-        self._left = size
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        block = self._stream.read(int(min(len(buffer), self._left)))
-        buffer[: len(block)] = block
-        self._left -= len(block)
-        return len(block)
-
-
-def compression_of(head: bytes) -> str | None:
-    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        return "zstd"
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return "bz2"
-    if head.startswith(b"\xfd7zXZ\0"):
-        return "xz"
-    return "gzip" if head.startswith(b"\x1f\x8b") else None
-
-
-def is_compressed(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return compression_of(stream.read(10)) is not None
-
-
-@contextmanager
-def open_bytes(extent: Extent) -> Iterator[io.BufferedReader]:
-    with ExitStack() as stack:
-        raw = stack.enter_context(extent.file.path.open("rb", buffering=0))
-        kind = compression_of(raw.read(10))
-        start, stop = extent.bounds()
-        raw.seek(start)
-        stream: Any = raw
-        if kind == "zstd":
-            import pyarrow
-
-            stream = stack.enter_context(pyarrow.CompressedInputStream(raw, "zstd"))
-        elif kind is not None:
-            openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-            stream = stack.enter_context(openers[kind](raw))
-        size = float("inf") if kind else stop - start
-        yield io.BufferedReader(_Limited(stream, size), HEAD_BYTES)
+def declared_for(path: str, encodings: Encodings) -> str | None:
+    """The encoding that the user named for a file. Of several patterns, the longest wins."""
+    if not isinstance(encodings, Mapping):
+        return encodings
+    patterns = sorted(pattern for pattern in encodings if ends_like(path, pattern))
+    return encodings[max(patterns, key=len)] if patterns else None
 
 
 def encoding_of(head: bytes, declared: str | None) -> str:
-    """A byte-order mark outranks what the user declared, which outranks a guess."""
+    """A byte-order mark outranks what the user declared, which outranks UTF-16 without a mark."""
     for mark, name in _MARKS:
         if head.startswith(mark):
             return name
     if declared and not head.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig" if (name := codecs.lookup(declared).name) == "utf-8" else name
+        return UTF_8 if (name := codecs.lookup(declared).name) == "utf-8" else name
     even, odd = head[0:256:2], head[1:256:2]
     for zeros, letters, name in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
         if zeros.count(0) * 2 > len(zeros) > 0 and 0 not in letters:
             return name
-    return "utf-8-sig"
+    return UTF_8
 
 
-def decoded(stream: IO[bytes], encoding: str) -> TextIO:
-    """Every line end becomes `\\n`, and what isn't valid becomes a surrogate: see `flaw_in`."""
+def decoded(stream: IO[bytes], encoding: str, newline: str | None = None) -> TextIO:
+    """What isn't valid becomes a surrogate, which `flaw_in` finds. `newline` is as for `open`."""
     wide = encoding.startswith(("utf-16", "utf-32"))
-    return io.TextIOWrapper(stream, encoding, "surrogatepass" if wide else "surrogateescape")
+    errors = "surrogatepass" if wide else "surrogateescape"
+    return io.TextIOWrapper(stream, encoding, errors, newline)
 
 
 def flaw_in(text: str) -> int | None:
@@ -141,20 +66,51 @@ def flaw_in(text: str) -> int | None:
     return None
 
 
+def is_too_large(size: int) -> bool:
+    """Whether a document is over the limit. One that is only too large for memory is an error.
+
+    Skipping that one would make the corpus depend on the machine.
+    """
+    if size > MAX_DOCUMENT_BYTES:
+        return True
+    if size > _IN_MEMORY and size > document_room():
+        raise NoRoomError
+    return False
+
+
 def lines(stream: TextIO) -> Iterator[str | None]:
     """Each line, or None for one over the limit on documents. Such a line is never in memory."""
+    ended = False
+
+    def more() -> str:
+        nonlocal ended
+        block = "" if ended else stream.readline(BLOCK)
+        ended = not block or block.endswith("\n")
+        return block
+
     while line := stream.readline(_IN_MEMORY):
         if len(line) < _IN_MEMORY or line.endswith("\n"):
             yield line
             continue
-        with tempfile.TemporaryFile() as spool:
-            while line and spool.tell() <= MAX_DOCUMENT_BYTES:
-                spool.write(line.encode(errors="surrogatepass"))
-                line = "" if line.endswith("\n") else stream.readline(BLOCK)
-            if spool.tell() <= MAX_DOCUMENT_BYTES:
-                spool.seek(0)
-                yield spool.read().decode(errors="surrogatepass")
-                continue
-        yield None
-        while line and not line.endswith("\n"):
-            line = stream.readline(BLOCK)
+        ended = False
+        yield _measured(line, more)
+        while more():
+            pass
+
+
+def whole(stream: TextIO) -> str | None:
+    """All the text, or None if it is over the limit on documents."""
+    start = stream.read(_IN_MEMORY)
+    return start if len(start) < _IN_MEMORY else _measured(start, lambda: stream.read(BLOCK))
+
+
+def _measured(block: str, more: Callable[[], str]) -> str | None:
+    """A long text, which waits on disk until its size is known."""
+    with tempfile.TemporaryFile() as spool:
+        while block and spool.tell() <= MAX_DOCUMENT_BYTES:
+            spool.write(block.encode(errors="surrogatepass"))
+            block = more()
+        if is_too_large(spool.tell()):
+            return None
+        spool.seek(0)
+        return spool.read().decode(errors="surrogatepass")

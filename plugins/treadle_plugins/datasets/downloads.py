@@ -4,7 +4,7 @@ import glob
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,13 +12,15 @@ from urllib.parse import unquote
 
 from treadle import Failed, Refused, import_extra
 from treadle.data import Progress, digest, locked
-from treadle_plugins.datasets.files import BLOCK, File, Selection
+from treadle_plugins.datasets.answers import keep_answer, kept_answer, warn_of_kept
+from treadle_plugins.datasets.files import BLOCK, File, LeftOut, Selection, printable
 
 T = TypeVar("T")
 
 RETRY_SECONDS: tuple[float, ...] = (0.5, 2, 8, 20)
 
 _URL = re.compile(r"(\w+::)*[a-z][\w+.-]*://", re.IGNORECASE)
+_SECRETS = re.compile(r"(?<=://)[^/]*@|[?&][^=&]*(sig|token|key|x-amz|x-goog|expires)[^&]*", re.I)
 _VERSION_FIELDS = (
     "etag", "md5hash", "content-md5", "digest", "blob_id", "generation", "last-modified",
     "lastmodified", "last_modified", "mtime", "updated", "created",
@@ -31,7 +33,12 @@ def is_url(source: str) -> bool:
 
 def _shown(text: str) -> str:
     """Without the passwords and signatures that URLs carry."""
-    return re.sub(r"(?<=://)[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*", "", text)
+    return printable(re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*", "", text))
+
+
+def without_secrets(url: str) -> str:
+    """What stays the same when a password or a signature is renewed."""
+    return _SECRETS.sub("", url)
 
 
 def file_system(url: str, key: str) -> tuple[Any, str]:
@@ -47,23 +54,61 @@ def file_system(url: str, key: str) -> tuple[Any, str]:
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
-        raise Refused(f"{key}: can't read {_shown(url)}: {error}") from None
+        raise Refused(f"{key}: can't read {_shown(url)}: {_shown(str(error))}") from None
     return system, path
 
 
-def download(url: str, selection: Selection, cache: Path, key: str) -> list[File]:
-    """Local copies of the file, folder or pattern at `url`. What is unchanged is fetched once."""
-    system, path = file_system(url, key)
-    listed = _retried(lambda: _listing(system, path, selection), url, key)
-    if not listed:
-        raise Refused(f"{key}: there are no files to read at {_shown(url)}.")
-    received = dict.fromkeys(listed, 0)
+def download(url: str, selection: Selection, cache: Path, key: str) -> list[File | LeftOut]:
+    """Local copies of the file, folder or pattern at `url`. What is unchanged is fetched once.
 
-    def fetch(name: str) -> File:
-        info = {field.lower(): value for field, value in listed[name].items()}
+    If the server can't be asked, as from a node without a network, the last copies are used.
+    """
+    question = digest("download", without_secrets(url), selection.include, selection.exclude)
+    kept = kept_answer(cache, question)
+    has_copies = kept is not None and all((cache / path).is_file() for path, *_ in kept["files"])
+    try:
+        answer = _fetch_all(url, selection, cache, key, () if has_copies else RETRY_SECONDS)
+    except _UnansweredError as error:
+        if not has_copies:
+            raise error.problem from None
+        warn_of_kept(str(error.problem))
+        answer = kept
+    else:
+        keep_answer(cache, question, answer)
+    files = [File.at(cache / path, named=named, name=name) for path, named, name in answer["files"]]
+    return [*files, *(LeftOut(Path(name), reason) for name, reason in answer["left_out"])]
+
+
+class _UnansweredError(Exception):
+    """The server didn't say what it has."""
+
+    def __init__(self, problem: Failed | Refused) -> None:
+        self.problem = problem
+
+
+def _fetch_all(
+    url: str, selection: Selection, cache: Path, key: str, pauses: Sequence[float]
+) -> dict[str, list[Any]]:
+    """The copies' places in the cache, and what was left out. `pauses` are for the listing."""
+    system, path = file_system(url, key)
+    try:
+        root, listed = _retried(lambda: _listing(system, path), url, key, pauses)
+    except (Failed, _ClosedError) as error:
+        raise _UnansweredError(error) from None
+    names = {name: _relative(name, root) for name in sorted(listed)}
+    reasons = {name: selection.reason_to_leave(names[name]) for name in names if name != path}
+    chosen = [name for name in names if not reasons.get(name)]
+    if not chosen:
+        raise Refused(f"{key}: there are no files to read at {_shown(url)}.")
+    received = dict.fromkeys(chosen, 0)
+
+    def fetch(name: str) -> Path:
+        details = listed[name] or _retried(lambda: system.info(name), name, key, RETRY_SECONDS)
+        info = {field.lower(): value for field, value in details.items()}
         version = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
-        folder = cache / "downloads" / digest(system.unstrip_protocol(name), info["size"], version)
-        target = folder / (unquote(name.partition("?")[0]).rpartition("/")[2].strip(".") or "data")
+        address = without_secrets(system.unstrip_protocol(name))
+        folder = cache / "downloads" / digest(address, info["size"], version)
+        target = folder / (names[name].rpartition("/")[2].strip(".") or "data")
 
         def copy() -> None:
             draft, received[name] = folder / ".partial", 0
@@ -79,42 +124,57 @@ def download(url: str, selection: Selection, cache: Path, key: str) -> list[File
                 shutil.move(draft, target)
             draft.unlink(missing_ok=True)
 
-        with locked(folder, f"downloading {target.name}"):
+        with locked(folder, f"downloading {printable(target.name)}"):
             if not version or not target.exists():  # With no version, only the content can tell.
-                _retried(copy, name, key)
-        return File.at(target, named=name == path)
+                _retried(copy, name, key, RETRY_SECONDS)
+        return target.relative_to(cache)
 
-    total = sum(info["size"] or 0 for info in listed.values())
+    total = sum(listed[name].get("size") or 0 for name in chosen)
     with Progress("Downloading", total) as progress:
         pool = ThreadPoolExecutor(4)
         try:
-            return list(pool.map(fetch, sorted(listed)))
+            copies = dict(zip(chosen, pool.map(fetch, chosen), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
+    return {
+        "files": [(str(copy), name == path, copy.name) for name, copy in copies.items()],
+        "left_out": [(names[name], reason) for name, reason in reasons.items() if reason],
+    }
+
+
+def _relative(name: str, root: str) -> str:
+    if name.startswith("http"):
+        return unquote(name.partition("?")[0].removeprefix(root).lstrip("/"))
+    return name.removeprefix(root).lstrip("/")
 
 
 def _same_content(one: Path, other: Path) -> bool:
     return File.at(one).content_hash() == File.at(other).content_hash()
 
 
-def _listing(system: Any, path: str, selection: Selection) -> dict[str, dict[str, Any]]:
+def _listing(system: Any, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
+    """The folder, and each file's details. A web server's index gives none."""
     on_web = path.startswith("http")
-    if glob.has_magic(path.partition("?")[0] if on_web else path):
+    address = path.partition("?")[0] if on_web else path
+    if glob.has_magic(address):
         root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
         names = system.glob(path, detail=True)
     elif path.endswith("/") or (info := system.info(path))["type"] == "directory":
         root, names = path, system.find(path, detail=True)
     else:
-        return {path: info}
-    return {
-        name: system.info(name) if on_web else entry
-        for name, entry in names.items()
-        if entry["type"] == "file" and selection.takes(name.removeprefix(root).lstrip("/"))
-    }
+        return address.rpartition("/")[0], {path: info}
+    files = {name: entry for name, entry in names.items() if entry["type"] == "file"}
+    if on_web and not files:
+        system.info(root)  # A pattern hides a server that is down behind an empty list.
+    return root, {name: {} if on_web else entry for name, entry in files.items()}
 
 
-def _retried(action: Callable[[], T], url: str, key: str) -> T:
-    pauses = iter(RETRY_SECONDS)
+class _ClosedError(Refused):
+    """The server wants credentials, or the signature has expired."""
+
+
+def _retried(action: Callable[[], T], url: str, key: str, pauses: Sequence[float]) -> T:
+    left = iter(pauses)
     while True:
         try:
             return action()
@@ -123,15 +183,16 @@ def _retried(action: Callable[[], T], url: str, key: str) -> T:
             cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
             cause = cause or error
             status = getattr(cause, "status", None)
-            absent = isinstance(cause, FileNotFoundError | PermissionError)
-            if absent or status in (400, 401, 403, 404, 410):
-                raise Refused(
+            is_missing = isinstance(cause, FileNotFoundError) or status in (404, 410)
+            if is_missing or isinstance(cause, PermissionError) or status in (400, 401, 403):
+                raise (Refused if is_missing else _ClosedError)(
                     f"{key}: {_shown(url)} is missing or not open to you"
                     f"{f' (HTTP {status})' if status else ''}. Check the address and credentials."
                 ) from None
-            if (pause := next(pauses, None)) is None:
+            if (pause := next(left, None)) is None:
+                attempts = f" in {len(pauses) + 1} attempts" if pauses else ""
                 raise Failed(
-                    f"{key}: couldn't download {_shown(url)} in {len(RETRY_SECONDS) + 1} attempts "
+                    f"{key}: couldn't download {_shown(url)}{attempts} "
                     f"({type(cause).__name__}: {_shown(str(cause))}). Finished files are kept."
                 ) from None
             time.sleep(pause)

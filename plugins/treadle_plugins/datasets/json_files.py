@@ -2,17 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from treadle import Refused
-from treadle.data import MAX_DOCUMENT_BYTES, Document
-from treadle_plugins.datasets.decoding import lines
+from treadle.data import MAX_DOCUMENT_BYTES
+from treadle_plugins.datasets.decoding import is_too_large, lines
 from treadle_plugins.datasets.files import BLOCK
-from treadle_plugins.datasets.rows import Rows
+from treadle_plugins.datasets.rows import Record, Row, Rows
+
+MOST_VALUES = 10**7
+"""In one row. Each takes up to 200 bytes of memory, though it may take two in the file."""
 
 _DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string has only one meaning.
 _CONTENT = re.compile(r"[^ \t\n\ufeff]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_TOO_MANY = f"the row holds more values than the limit of {MOST_VALUES:,}"
 _PADDING = " \t\n\ufeff\x1a"  # Files joined by `cat` keep their marks of start and end.
 
 
@@ -24,12 +29,14 @@ def is_one_per_line(head: str) -> bool:
     return not (first.rstrip().endswith(("{", "[", ",")) and rest.lstrip()[:1] == '"')
 
 
-def read_lines(stream: TextIO, rows: Rows) -> Iterator[Document]:
+def read_lines(stream: TextIO, rows: Rows) -> Iterator[Row]:
     for number, line in enumerate(lines(stream), 1):
         if line is None:
             yield rows.too_large(number)
-        elif not line.isascii() and (skipped := rows.undecodable(number, line)):
+        elif (not line.isascii() or "\0" in line) and (skipped := rows.unreadable(number, line)):
             yield skipped
+        elif len(line) > MOST_VALUES and _has_too_many_values(line):
+            yield rows.bad(number, _TOO_MANY, "rows with too many values", "Cut it into several")
         elif line := line.strip(_PADDING):
             try:
                 row, end = _DECODER.raw_decode(line)
@@ -38,7 +45,20 @@ def read_lines(stream: TextIO, rows: Rows) -> Iterator[Document]:
             except (ValueError, RecursionError) as error:
                 yield rows.bad(number, _described(error), "rows of invalid JSON")
             else:
-                yield from rows.documents(number, row)
+                yield Record(row, number, rows)
+
+
+def _has_too_many_values(text: str) -> bool:
+    """Counts the commas and opening brackets that are outside strings."""
+    values = start = 0
+    if sum(map(text.count, ",[{")) <= MOST_VALUES:
+        return False
+    for string in _STRING.finditer(text):
+        values += sum(text.count(mark, start, string.start()) for mark in ",[{")
+        start = string.end()
+        if values > MOST_VALUES:
+            return True
+    return values + sum(text.count(mark, start) for mark in ",[{") > MOST_VALUES
 
 
 def _described(error: Exception) -> str:
@@ -60,9 +80,12 @@ class _Cursor:
 
     def _extend(self) -> bool:
         rest = self._text[self._at :]
-        if len(rest) > MAX_DOCUMENT_BYTES:
-            raise self.refusal(f"a value is larger than {MAX_DOCUMENT_BYTES // 10**6} MB")
-        more = self._stream.read(max(BLOCK, min(len(rest), MAX_DOCUMENT_BYTES - len(rest))))
+        if is_too_large(len(rest)):
+            limit = f"{MAX_DOCUMENT_BYTES // 10**6} MB"
+            raise self.refusal(f"a value is larger than the limit of {limit}")
+        if len(rest) > MOST_VALUES and _has_too_many_values(rest):
+            raise self.refusal(_TOO_MANY)
+        more = self._stream.read(max(BLOCK, min(len(rest) // 2, MAX_DOCUMENT_BYTES - len(rest))))
         if more:
             self._text, self._at = rest + more, 0
         return bool(more)
@@ -109,22 +132,21 @@ class _Cursor:
         )
 
 
-def read_values(stream: TextIO, rows: Rows) -> Iterator[Document]:
+def read_values(stream: TextIO, rows: Rows) -> Iterator[Row]:
     """The items of arrays, and values that follow one another."""
     cursor = _Cursor(stream, rows)
 
-    def documents() -> Iterable[Document]:
+    def row() -> Row:
         line = cursor.line
         value, source = cursor.value()
-        skipped = rows.undecodable(line, source)
-        return [skipped] if skipped else rows.documents(line, value)
+        return rows.unreadable(line, source) or Record(value, line, rows)
 
     while cursor.peek():
         if not cursor.take("["):
-            yield from documents()
+            yield row()
             cursor.take(",")
             continue
         while not cursor.take("]"):
-            yield from documents()
+            yield row()
             if not cursor.take(",") and cursor.peek() != "]":
                 raise cursor.refusal("invalid JSON (expected ',' or ']')")

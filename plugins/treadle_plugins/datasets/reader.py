@@ -1,160 +1,217 @@
-"""Works out what kind of file it has, and reads its documents."""
+"""Reads the records of a file in any format. Datasets then pick the fields that they need."""
 
-import json
+import errno
 import lzma
 import os
+import shlex
+import tarfile
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal, TextIO, TypeAlias
+from typing import Any
 
 from treadle import Refused
-from treadle.data import MAX_DOCUMENT_BYTES, Document, Skipped
-from treadle_plugins.datasets import decoding, json_files, table_files
-from treadle_plugins.datasets.decoding import COMPRESSED_SUFFIXES, HEAD_BYTES, Extent
-from treadle_plugins.datasets.files import BLOCK, File
-from treadle_plugins.datasets.rows import Rows, matching
+from treadle.data import Skipped, document_room
+from treadle_plugins.datasets import csv_files, json_files, table_files, text_files
+from treadle_plugins.datasets.archives import Allowance, members
+from treadle_plugins.datasets.csv_files import Quoting
+from treadle_plugins.datasets.decoding import (
+    UTF_8,
+    Encodings,
+    NoRoomError,
+    declared_for,
+    decoded,
+    encoding_of,
+)
+from treadle_plugins.datasets.files import File, Selection, pattern_for, printable
+from treadle_plugins.datasets.formats import Format, identify, is_text_but_for_nul
+from treadle_plugins.datasets.rows import Convert, Record, Row, Rows
+from treadle_plugins.datasets.streams import Extent, Source, open_extent, suffix_of
+from treadle_plugins.datasets.text_files import Unit
 
-Format: TypeAlias = Literal["auto", "json", "csv", "parquet", "text"]
-Unit: TypeAlias = Literal["file", "paragraph", "line"]
+__all__ = ["VERSION", "Format", "Quoting", "Reader", "Unit", "converted"]
 
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-}
+VERSION = 2
+"""Part of every cache key. Raise it when a reader would find other records in the same file."""
+
+_DAMAGE = (
+    OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, tarfile.TarError,
+    zipfile.BadZipFile,
+)  # fmt: skip
+_SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 
 
-def suffix_of(path: Path) -> str:
-    """The extension that tells the format, in lower case."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
+def converted(rows: Iterable[Row], convert: Convert) -> Iterator[Any]:
+    """What `convert` makes of each record, with the skipped rows in their places."""
+    for row in rows:
+        if isinstance(row, Record):
+            yield from convert(row)
+        else:
+            yield row
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reader:
-    """The settings of `Text` that decide which documents a file holds."""
+    """The settings that decide which records a file holds."""
 
-    field: str
-    format: Format
-    unit: Unit
-    encoding: str | None
-    skip_bad: bool
+    fields: tuple[str, ...]
+    """Every field that may be used. Tables give only these, and must have at least one."""
+    advice: str = ""
+    """What to do about a table that has none."""
+    format: Format = "auto"
+    unit: Unit | None = None
+    """What makes one record of plain text. With None, such files hold no records."""
+    encoding: Encodings = None
+    quoting: Quoting = "auto"
+    skip_bad: bool = False
 
     def can_divide(self, file: File) -> bool:
         """Whether the file can be read from the start of any line."""
-        if not os.access(file.path, os.R_OK) or decoding.is_compressed(file.path):
+        if not os.access(file.path, os.R_OK):
             return False
-        kind, encoding = self._identify(file)
+        with _explained(str(file.path)), open_extent(Extent(file)) as source:
+            if source.size is None:
+                return False
+            kind, encoding, _ = self._identify(source)
         by_line = kind == "jsonl" or (kind == "text" and self.unit == "line")
-        return by_line and encoding == "utf-8-sig"
+        return by_line and encoding == UTF_8
 
-    def read(self, extent: Extent) -> Iterator[Document]:
-        try:
-            yield from self._read(extent)
-        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-            raise Refused(
-                f"{extent.file.path}: can't be read to its end ({error}). If it is damaged or cut "
-                "short, fetch it again or leave it out with data.exclude."
-            ) from None
-        finally:  # A file that is being written may well look broken.
-            extent.file.confirm_unchanged()
-
-    def _read(self, extent: Extent) -> Iterator[Document]:
+    def read(self, extent: Extent, selection: Selection, convert: Convert) -> Iterator[Any]:
+        """What `convert` makes of a file on disk. `selection` chooses inside archives."""
         file = extent.file
-        kind, encoding = self._identify(file)
-        rows = Rows(source=str(file.path), field=self.field, skip_bad=self.skip_bad, extent=extent)
-        if kind == "binary":
-            if file.named:
-                raise Refused(
-                    f"{file.path}: this is not text, JSON, CSV or Parquet. Unpack or convert it; "
-                    "for .bin and .idx files of tokens, use data=megatron."
-                )
-            yield Skipped("binary files")
-        elif kind == "parquet":
-            yield from table_files.read_parquet(file.path, replace(rows, counted_as="row"))
-        else:
-            read = {
-                "jsonl": json_files.read_lines,
-                "json": json_files.read_values,
-                "csv": table_files.read_delimited,
-                "text": _whole if self.unit == "file" else self._cut,
-            }[kind]
-            try:
-                with decoding.open_bytes(extent) as stream:
-                    yield from read(decoding.decoded(stream, encoding), rows)
-            except Refused as error:
-                if file.named or kind == "text":
-                    raise
-                raise Refused(
-                    f"{error} If the file holds no records, leave it out with data.exclude=NAME, "
-                    "or read every file as plain text with data.format=text."
-                ) from None
-
-    def _identify(self, file: File) -> tuple[str, str]:
-        """The kind of file and its encoding."""
-        with decoding.open_bytes(Extent(file)) as stream:
-            raw = stream.read(HEAD_BYTES)
-        encoding = decoding.encoding_of(raw, self.encoding)
-        head = raw.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
-        if head.startswith("version https://git-lfs.github.com/spec/"):
-            raise Refused(f"{file.path}: this is only a Git LFS pointer. Run `git lfs pull`.")
-        kind = _FORMATS.get(suffix_of(file.path)) if self.format == "auto" else self.format
-        if kind is None and raw.startswith(b"PAR1\x15"):
-            kind = "parquet"
-        elif kind in (None, "text") and ("\0" in head[:8192] or raw.startswith(b"%PDF-")):
-            kind = "binary"
-        elif kind is None:
-            kind = "json" if self._begins_with_record(head) else "text"
-        if kind == "json" and json_files.is_one_per_line(head):
-            kind = "jsonl"
-        return kind, encoding
-
-    def _begins_with_record(self, head: str) -> bool:
-        first, newline, _ = head.lstrip().partition("\n")
-        if not first.startswith('{"'):
-            return False
         try:
-            return matching(self.field, json.loads(first)) is not None
-        except (ValueError, RecursionError):
-            return not newline and f'"{self.field}":' in first
+            with _explained(str(file.path)), open_extent(extent) as source:
+                yield from self._read(
+                    source, selection, convert, Allowance.of(source.path, file.size)
+                )
+        finally:  # A file that is being written may well look broken.
+            file.confirm_unchanged()
 
-    def _cut(self, stream: TextIO, rows: Rows) -> Iterator[Document]:
-        """Each line, or each run of lines between blank ones, without its last line end."""
-        held: list[str] = []
-        size = first = 0
+    def read_source(self, source: Source, convert: Convert) -> Iterator[Any]:
+        """Likewise for a file that is open already."""
+        with _explained(source.path):
+            allowance = Allowance.of(source.path, source.size or 0)
+            yield from self._read(source.opened(), Selection(), convert, allowance)
 
-        def finish() -> Iterator[Document]:
-            if held and size <= MAX_DOCUMENT_BYTES:
-                text = "".join(held).removesuffix("\n")
-                yield rows.undecodable(first, text) or text
-            held.clear()
+    def rows_of(self, source: str) -> Rows:
+        """For records that another library reads."""
+        return Rows(
+            source=source,
+            fields=self.fields,
+            advice=self.advice,
+            skip_bad=self.skip_bad,
+            counted_as="row",
+        )
 
-        for number, line in enumerate(decoding.lines(stream), 1):
-            if not held:
-                size, first = 0, number
-            blank = line is not None and line.isspace()
-            if not blank and size <= MAX_DOCUMENT_BYTES:
-                held.append(line or "")
-                size += MAX_DOCUMENT_BYTES + 1 if line is None else len(line)
-                if size > MAX_DOCUMENT_BYTES:
-                    yield rows.too_large(first)
-            if blank or self.unit == "line":
-                yield from finish()
-        yield from finish()
+    def _read(
+        self, source: Source, selection: Selection, convert: Convert, allowance: Allowance
+    ) -> Iterator[Any]:
+        kind = None
+        try:
+            kind, encoding, head = self._identify(source)
+            if kind not in ("zip", "tar"):
+                yield from converted(self._rows(source, kind, encoding, head), convert)
+                return
+        except Refused as error:
+            raise Refused(f"{error}{self._other_ways(source, kind)}") from None
+        inside = selection.within(source.name)
+        for member in members(source, kind, inside, allowance):
+            if isinstance(member, Skipped):
+                yield member
+                continue
+            with _explained(member.path):
+                yield from self._read(member.opened(allowance.metered), inside, convert, allowance)
+
+    def _identify(self, source: Source) -> tuple[str, str, str]:
+        """The kind of file, its encoding and its first characters."""
+        encoding = encoding_of(source.head, declared_for(source.path, self.encoding))
+        head = source.head.decode(encoding, "replace")
+        return identify(source, head, self.format, self.fields), encoding, head
+
+    def _rows(self, source: Source, kind: str, encoding: str, head: str) -> Iterator[Row]:
+        if kind in ("parquet", "arrow"):
+            return self._table(source, kind)
+        rows = replace(
+            self.rows_of(source.path),
+            counted_as="line",
+            extent=source.extent,
+            name=source.name,
+            encoding=encoding,
+            encodings=self.encoding,
+        )
+        if kind == "csv":
+            text = decoded(source.stream, encoding, "\n" if "\n" in head else None)
+            return csv_files.read_delimited(text, rows, head, self.quoting)
+        text = decoded(source.stream, encoding)
+        if kind == "jsonl":
+            return json_files.read_lines(text, rows)
+        if kind == "json":
+            return json_files.read_values(text, rows)
+        if kind == "binary" and not (source.named and is_text_but_for_nul(head)):
+            return iter([_binary(source, head)])
+        if self.unit == "file":
+            return text_files.read_whole(text, rows, source.size)
+        if self.unit == "paragraph":
+            return text_files.read_paragraphs(text, rows)
+        if self.unit == "line":
+            return text_files.read_lines(text, rows)
+        if source.named:
+            raise Refused(
+                f"{printable(source.path)}: this is plain text, which holds no records. If it is "
+                "JSON or CSV, say so with data.format=json or data.format=csv."
+            )
+        return iter([Skipped("files of plain text")])
+
+    def _table(self, source: Source, kind: str) -> Iterator[Row]:
+        read = table_files.read_parquet if kind == "parquet" else table_files.read_arrow
+        with source.seekable() as file:
+            yield from read(file, self.rows_of(source.path))
+
+    def _other_ways(self, source: Source, kind: str | None) -> str:
+        """More advice for a file that may never have been meant as records."""
+        advice = ""
+        if not source.named and kind != "text":
+            override = shlex.quote(f"data.exclude={pattern_for(source.name.rpartition('/')[2])}")
+            advice = f" To leave the file out, add {override}."
+        guessed = not source.named or "json" not in suffix_of(source.path)
+        if kind in ("json", "jsonl") and guessed and self.unit and self.format == "auto":
+            advice += " To read every file as plain text, add data.format=text."
+        return advice
 
 
-def _whole(stream: TextIO, rows: Rows) -> Iterator[Document]:
-    assert rows.extent is not None
-    size = rows.extent.file.size
-    if size > BLOCK // 16 and decoding.is_compressed(rows.extent.file.path):
-        with decoding.open_bytes(rows.extent) as unpacked:
-            size = 0
-            while size <= MAX_DOCUMENT_BYTES and (block := unpacked.read(BLOCK)):
-                size += len(block)
-    if size > MAX_DOCUMENT_BYTES:
-        yield rows.too_large(1, "Cut it with data.unit=paragraph or data.unit=line")
-    else:
-        text = stream.read()
-        yield rows.undecodable(1, text) or text
+def _binary(source: Source, head: str) -> Skipped:
+    if not source.named:
+        return Skipped(
+            "text files with a NUL byte" if is_text_but_for_nul(head) else "binary files"
+        )
+    advice = "Convert it to one of those"
+    if suffix_of(source.path) in _SPREADSHEETS:
+        advice = "Save the spreadsheet as CSV"
+    elif suffix_of(source.path) in (".bin", ".idx", ".npy"):
+        advice = "For token ids use data=tokens, or data=megatron if there is an .idx file"
+    raise Refused(
+        f"{printable(source.path)}: this is not text, JSON, CSV, Parquet or Arrow, nor a zip or "
+        f"tar archive. {advice}."
+    )
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    """Turn what goes wrong below the level of rows into a refusal that names the file."""
+    try:
+        yield
+    except (NoRoomError, MemoryError):
+        raise Refused(
+            f"{printable(path)}: a document is larger than the limit of "
+            f"{document_room() // 10**6} MB that the memory of this process sets. Cut it into "
+            "several (for plain text, data.unit=paragraph does), or prepare with more memory."
+        ) from None
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise Refused(f"{printable(path)}: can't be read: {error.strerror}.") from None
+        raise Refused(
+            f"{printable(path)}: can't be read to its end ({printable(str(error))}). It is "
+            "damaged or cut short: fetch it again, or leave it out with data.exclude."
+        ) from None

@@ -1,15 +1,17 @@
-"""What every reader does with a row: find its text, or say what is wrong with it and where."""
+"""What every reader yields: records that know their file and row, and rows that are skipped."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from treadle import Refused
-from treadle.data import MAX_DOCUMENT_BYTES, Document, Skipped
-from treadle_plugins.datasets.decoding import Extent, flaw_in
+from treadle.data import MAX_DOCUMENT_BYTES, Skipped
+from treadle_plugins.datasets.decoding import UTF_8, Encodings, flaw_in
+from treadle_plugins.datasets.files import pattern_for, printable
+from treadle_plugins.datasets.streams import Extent
 
-_ABSENT = object()
+INVALID_TEXT = "rows that aren't valid Unicode"
 
 
 def matching(field: str, names: Iterable[str]) -> str | None:
@@ -26,53 +28,26 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, shown[:30])) + (", ..." if len(shown) > 30 else "") or "none"
 
 
-@dataclass(frozen=True)
-class _Records:
-    """A list inside a row, each item of which holds a document in `field`."""
-
-    items: list[Any]
-    field: str
-
-
-def _is_records(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
-
-
-def _nested_field(row: Mapping[str, Any], field: str) -> str | None:
-    """A dotted name under which `field` lies one level down."""
-    for outer, value in row.items():
-        inner = value[0] if value and _is_records(value) else value
-        if isinstance(inner, dict) and (name := matching(field, inner)):
-            return f"{outer}.{name}"
-    return None
-
-
-def _lookup(row: Mapping[str, Any], field: str) -> Any:
-    if (name := matching(field, row)) is not None:
-        return row[name]
-    outer, dot, inner = field.partition(".")
-    if dot and (name := matching(outer, row)) is not None:
-        if isinstance(row[name], Mapping):
-            return _lookup(row[name], inner)
-        if _is_records(row[name]):
-            return _Records(row[name], inner)
-        return None if row[name] is None else _ABSENT
-    return _ABSENT
-
-
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """The rows of one source."""
+    """The rows of one source, and what to say about those that can't be read."""
 
     source: str
-    field: str
+    fields: tuple[str, ...]
+    """The fields that are wanted. A table must have at least one."""
+    advice: str
+    """What to do if it has none."""
     skip_bad: bool
     counted_as: str = "line"
     extent: Extent | None = None
+    name: str = ""
+    """What a pattern would call the file, or nothing if its encoding can't be named."""
+    encoding: str = UTF_8
+    encodings: Encodings = None
 
     def where(self, number: int) -> str:
         before = self.extent.lines_before() if self.extent else 0
-        return f"{self.source}, {self.counted_as} {before + number}"
+        return f"{printable(self.source)}, {self.counted_as} {before + number}"
 
     def bad(self, number: int, fault: str, kind: str, fix: str = "Mend it") -> Skipped:
         """Refuse a row, or count it under `kind` if the user asked for that."""
@@ -87,47 +62,66 @@ class Rows:
         fault = f"the document is larger than the limit of {limit}"
         return self.bad(number, fault, f"documents over {limit}", fix)
 
-    def undecodable(self, number: int, text: str) -> Skipped | None:
-        """Deal with any invalid bytes in `text`, which begins on line `number`."""
-        if (position := flaw_in(text)) is None:
-            return None
-        code = ord(text[position])
-        escaped = 0xDC80 <= code <= 0xDCFF
-        fault = f"invalid UTF-8 (byte {code & 255:#x})" if escaped else "a lone surrogate"
-        fix = "Save the file as UTF-8, name its encoding as in data.encoding=cp1252"
-        line = number + text.count("\n", 0, position)
-        return self.bad(line, fault, "rows that aren't valid Unicode", fix)
+    def unreadable(self, number: int, text: str) -> Skipped | None:
+        """Deal with any invalid bytes or NUL in `text`, which begins on line `number`."""
+        if (position := flaw_in(text)) is not None:
+            code = ord(text[position])
+            encoding = "UTF-8" if self.encoding == UTF_8 else self.encoding
+            fault = "a lone surrogate"
+            if 0xDC80 <= code <= 0xDCFF:
+                fault = f"invalid {encoding} (byte {code & 255:#x})"
+            line = number + text.count("\n", 0, position)
+            return self.bad(line, fault, INVALID_TEXT, self._recode())
+        if (position := text.find("\0")) >= 0:
+            fault = "a NUL byte, which is no part of text: the file may be damaged"
+            line = number + text.count("\n", 0, position)
+            return self.bad(line, fault, "rows with a NUL byte", "Remove it")
+        return None
+
+    def _recode(self) -> str:
+        if not self.name:
+            return "Save the file as UTF-8"
+        named = dict(self.encodings) if isinstance(self.encodings, Mapping) else {}
+        named[pattern_for(self.name)] = "latin-1" if self.encoding == "cp1252" else "cp1252"
+        entries = ",".join(f"{pattern}:{encoding}" for pattern, encoding in named.items())
+        override = shlex.quote(f"data.encoding={{{entries}}}")
+        return f"Save the file as UTF-8, name its encoding as in {override}"
 
     def missing(self, names: Iterable[str]) -> str:
-        return f"there is no field '{self.field}'; the fields found are {listed(names)}"
+        wanted = " or ".join(f"'{field}'" for field in self.fields)
+        return f"there is no field {wanted}; the fields found are {listed(names)}"
 
-    def documents(self, number: int, row: Any) -> Iterator[Document]:
-        """The text of a record, or the row itself if it is text. A list of records has several."""
-        return self._documents(number, row, self.field)
+    def no_column(self, names: Iterable[str]) -> Refused:
+        return Refused(f"{printable(self.source)}: {self.missing(names)}. {self.advice}")
 
-    def _documents(self, number: int, row: Any, field: str) -> Iterator[Document]:
-        value = row
-        if isinstance(row, dict):
-            value = row[field] if field in row else _lookup(row, field)
-        if isinstance(value, _Records):
-            for item in value.items or [None]:
-                yield from self._documents(number, item, value.field)
-        elif value is _ABSENT:
-            name = self.field.removesuffix(field) + (_nested_field(row, field) or "NAME")
-            fix = f"Name the field that holds the text with {shlex.quote(f'data.field={name}')}"
-            yield self.bad(number, self.missing(row), f"rows with no field '{self.field}'", fix)
-        else:
-            yield self.text(number, value)
 
-    def text(self, number: int, value: Any) -> Document:
-        """The document in a field's value."""
-        if isinstance(value, str):
-            if (position := flaw_in(value)) is None:
-                return value
-            fault = f"the text holds the lone surrogate {value[position]!a}"
-            return self.bad(number, fault, "rows that aren't valid Unicode")
-        if value is None or value != value:  # pandas writes a missing value as NaN.
-            return None
-        fault = f"expected text but found the {type(value).__name__} {value!r:.60}"
-        fix = "Name the field that holds the text with data.field=NAME"
-        return self.bad(number, fault, "rows whose value isn't text", fix)
+@dataclass(slots=True)
+class Record:
+    """One row of a file."""
+
+    value: Any
+    """A dict, or whatever else a JSON row holds. Plain text is a string."""
+    number: int
+    rows: Rows
+
+    def get(self, field: str) -> Any:
+        """A field in any case, or None. `a.b` reaches into a nested object."""
+        value = self.value
+        while isinstance(value, dict):
+            if (name := matching(field, value)) is not None:
+                return value[name]
+            outer, dot, field = field.partition(".")
+            value = value[name] if dot and (name := matching(outer, value)) else None
+        return None
+
+    def where(self) -> str:
+        return self.rows.where(self.number)
+
+    def bad(self, fault: str, kind: str, fix: str = "Mend it") -> Skipped:
+        """Refuse this row by its file and number, or under `skip_bad` count it as a `kind`."""
+        return self.rows.bad(self.number, fault, kind, fix)
+
+
+Row: TypeAlias = Record | Skipped
+Convert: TypeAlias = Callable[[Record], Iterable[Any]]
+"""Gives the documents that a dataset makes of a record, or `Skipped`."""

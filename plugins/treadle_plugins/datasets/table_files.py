@@ -1,142 +1,139 @@
-"""Reads a column of CSV, TSV and Parquet files."""
+"""Reads the wanted columns of Parquet and Arrow files."""
 
-import csv
+import io
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
 
 from treadle import Refused
-from treadle.data import MAX_DOCUMENT_BYTES, Document
-from treadle_plugins.datasets.decoding import lines
-from treadle_plugins.datasets.files import BLOCK
-from treadle_plugins.datasets.rows import Rows, matching
+from treadle.data import MAX_DOCUMENT_BYTES
+from treadle_plugins.datasets.decoding import is_too_large
+from treadle_plugins.datasets.files import BLOCK, printable
+from treadle_plugins.datasets.rows import INVALID_TEXT, Record, Row, Rows, matching
 
-_DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\ud800"  # No valid text holds it.
-_LINES_ABOVE_HEADER = 20
-_QUOTE_THEN_MORE = re.compile(r'"(?:[^"]|"")*+".')
-_CHOOSE = "Name the column that holds the text with data.field=NAME."
+ARROW_FILE = b"ARROW1"
+ARROW_STREAM = b"\xff\xff\xff\xff"
+PARQUET = b"PAR1"
 
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+_END_OF_STREAM = ARROW_STREAM + bytes(4)
+_MOST_ROWS = 1024
+_LIST_LEVEL = re.compile(r"\.(list\.(element|item)|bag\.array_element|array)(?=\.|$)")
 
 
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
-    column: int
-    padded: bool
-    """Whether a space follows each delimiter, and so is no part of the text."""
-
-
-def _header(source: Iterator[str | None], rows: Rows) -> _Header | None:
-    seen: list[list[str]] = []
-    for number, line in enumerate(islice(source, _LINES_ABOVE_HEADER), 1):
-        readings = {each: _cells((line or "")[: 2**16], each) for each in _DELIMITERS}
-        for delimiter, names in readings.items():
-            if (name := matching(rows.field, names)) is not None:
-                delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
-                padded = (line or "").count(f"{delimiter} ") == len(names) - 1 > 0
-                padded = padded and name == name.strip()  # Otherwise the header is just untidy.
-                return _Header(number, delimiter, names, names.index(name), padded)
-        if any(names := max(readings.values(), key=len)) and names[0] != "sep=":
-            seen.append(names)
-    if not seen:
-        return None
-    raise Refused(f"{rows.source}: {rows.missing(seen[0])}. {_CHOOSE}")
-
-
-def read_delimited(stream: TextIO, rows: Rows) -> Iterator[Document]:
-    csv.field_size_limit(MAX_DOCUMENT_BYTES)
-    source = lines(stream)
-    if (header := _header(source, rows)) is None:
-        return
-    last, delimiter, names, column, padded = header
-
-    def further() -> Iterator[str]:
-        nonlocal last
-        for line in source:
-            last += 1
-            if line is None:
-                raise csv.Error("field larger than field limit")
-            yield line
-
-    for line in source:
-        number = last = last + 1
-        if line is None:
-            yield rows.too_large(number)
-            continue
-        cells = line.removesuffix("\n").split(delimiter)
-        if padded:
-            cells = [cell.lstrip(" ") for cell in cells]
-        # Many files with tabs or with one column quote nothing, so a quotation mark is just text.
-        unquoted = delimiter in ("\t", _NO_DELIMITER) and any(map(_QUOTE_THEN_MORE.match, cells))
-        if '"' in line and not (unquoted and len(cells) == len(names)):
-            record = csv.reader(
-                chain([line], further()), delimiter=delimiter, strict=True, skipinitialspace=padded
-            )
-            try:
-                cells = next(record)
-            except csv.Error as error:
-                if "field limit" in str(error):
-                    yield rows.too_large(number)
-                elif "end of data" in str(error):  # Skipping would drop the rest of the file.
-                    raise Refused(f"{rows.where(number)}: a quote is never closed.") from None
-                else:
-                    yield rows.bad(number, f"a stray quote ({error})", "malformed rows")
-                continue
-        if not line.strip() or cells == names:
-            continue
-        if len(cells) <= column or any(map(str.strip, cells[len(names) :])):
-            fault = f"the row has {len(cells)} cells, and the header has {len(names)}"
-            yield rows.bad(number, fault, "malformed rows", f"Quote text that holds {delimiter!r}")
-        else:
-            yield rows.undecodable(number, cells[column]) or cells[column]
-
-
-def read_parquet(path: Path, rows: Rows) -> Iterator[Document]:
+@contextmanager
+def _as_format(name: str, rows: Rows) -> Iterator[None]:
     import pyarrow
-    import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
-            yield from _column(file, rows)
-    except pyarrow.ArrowException as error:
-        raise Refused(f"{path}: can't be read as Parquet ({error}). Fetch it again.") from None
+        yield
+    except MemoryError:
+        raise
+    except (pyarrow.ArrowException, OSError, EOFError, UnicodeError) as error:
+        if getattr(error, "errno", None):
+            raise
+        advice = "It is damaged or cut short: fetch it again"
+        if isinstance(error, NotImplementedError) or "encrypt" in str(error).lower():
+            advice = "Write it again without that feature"
+        cause = printable(str(error).strip())
+        raise Refused(
+            f"{printable(rows.source)}: can't be read as {name} ({cause}). {advice}."
+        ) from None
 
 
-def _column(file: Any, rows: Rows) -> Iterator[Document]:
+def read_parquet(file: IO[bytes], rows: Rows) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    with _as_format("Parquet", rows):
+        table = pyarrow.parquet.ParquetFile(
+            file, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True
+        )
+        leaves = [table.schema.column(index).path for index in range(len(table.schema))]
+        chosen = _wanted_leaves(leaves, rows)
+        columns = [leaves[leaf] for leaf in chosen]
+        before = 0
+        for index in range(table.num_row_groups):
+            group = table.metadata.row_group(index)
+            size = sum(group.column(leaf).total_uncompressed_size for leaf in chosen)
+            end = before + group.num_rows
+            if group.num_rows and is_too_large(size // group.num_rows):
+                if group.num_rows > 1:  # Skipping them all might cost rows that are sound.
+                    raise Refused(
+                        f"{rows.where(before + 1)}: the rows from here to {end} are on average "
+                        f"over the limit of {MAX_DOCUMENT_BYTES // 10**6} MB. Cut them up."
+                    )
+                yield rows.too_large(before := end)
+                continue
+            step = min(max(group.num_rows * BLOCK // max(size, 1), 1), _MOST_ROWS)
+            for batch in table.iter_batches(step, [index], columns, use_threads=False):
+                yield from _records(batch, before, rows)
+                before += len(batch)
+            if before != end:
+                raise EOFError(f"row group {index} doesn't hold the rows that it should")
+        if before != table.metadata.num_rows:
+            raise EOFError(f"it has {before:,} of its {table.metadata.num_rows:,} rows")
+
+
+def _wanted_leaves(leaves: Sequence[str], rows: Rows) -> list[int]:
+    """Parquet stores each leaf of a nested column apart, so only the wanted ones are read."""
+    fields = [_LIST_LEVEL.sub("", leaf) for leaf in leaves]
+
+    def holds(leaf: str, wanted: str) -> bool:
+        leaf, wanted = f"{leaf.strip()}.".casefold(), f"{wanted.strip()}.".casefold()
+        column, in_map, _ = leaf.partition(".key_value.")
+        return leaf.startswith(wanted) or (bool(in_map) and wanted.startswith(f"{column}."))
+
+    chosen = [i for i, leaf in enumerate(fields) if any(holds(leaf, each) for each in rows.fields)]
+    if not chosen:
+        raise rows.no_column(fields)
+    return chosen
+
+
+def read_arrow(file: IO[bytes], rows: Rows) -> Iterator[Row]:
+    """Both of Arrow's forms: the stream that `datasets` writes, and the file (Feather)."""
     import pyarrow
 
-    leaves = [file.schema.column(index).path for index in range(len(file.schema))]
-    if (name := matching(rows.field, leaves)) is None:
-        raise Refused(f"{rows.source}: {rows.missing(leaves)}. {_CHOOSE}")
-    number = 0
-    for index in range(file.num_row_groups):
-        if not (count := file.metadata.row_group(index).num_rows):
-            continue
-        size = file.metadata.row_group(index).column(leaves.index(name)).total_uncompressed_size
-        if size > count * MAX_DOCUMENT_BYTES:
-            yield from [rows.too_large(number + 1)] * count
-            number += count
-            continue
-        step = min(max(count * BLOCK // max(size, 1), 1), 1024)
-        for batch in file.iter_batches(step, [index], [name], use_threads=False):
-            table = pyarrow.Table.from_batches([batch])
-            while pyarrow.types.is_struct(table.column(0).type):
-                table = table.flatten()
-            try:
-                values = table.column(0).to_pylist()
-            except UnicodeDecodeError:
-                values = table.column(0).cast(pyarrow.large_binary()).to_pylist()
-            for value in values:
-                number += 1
-                if not isinstance(value, bytes):
-                    yield rows.text(number, value)
-                    continue
-                text = value.decode(errors="surrogateescape")
-                yield rows.undecodable(number, text.replace("\n", " ")) or text
+    with _as_format("Arrow", rows):
+        is_file = file.read(len(ARROW_FILE)) == ARROW_FILE
+        file.seek(0)
+        if is_file:
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pyarrow.ipc.open_stream(file)
+        names = reader.schema.names
+        wanted = (name for field in rows.fields for name in (field, field.partition(".")[0]))
+        found = {name for each in wanted if (name := matching(each, names)) is not None}
+        if not found:
+            raise rows.no_column(names)
+        before = 0
+        for whole in batches:
+            batch = whole.select(sorted(map(names.index, found)))
+            batch.validate(full=True)  # Arrow trusts offsets, and would crash on damaged ones.
+            step = min(max(len(batch) * BLOCK // max(batch.nbytes, 1), 1), _MOST_ROWS)
+            for start in range(0, len(batch), step):
+                yield from _records(batch.slice(start, step), before + start, rows)
+            before += len(batch)
+        if not is_file:
+            file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
+            if file.read(len(_END_OF_STREAM) + 1) != _END_OF_STREAM:
+                raise EOFError(f"after row {before:,}, it doesn't end as a stream should")
+
+
+def _records(batch: Any, before: int, rows: Rows) -> Iterator[Row]:
+    if len(batch) == 1 and is_too_large(batch.nbytes):
+        yield rows.too_large(before + 1)
+        return
+    names = batch.schema.names
+    try:
+        columns = [column.to_pylist() for column in batch.columns]
+    except UnicodeDecodeError as error:
+        if len(batch) == 1:
+            fault = f"invalid UTF-8 (byte {error.object[error.start]:#x})"
+            yield rows.bad(before + 1, fault, INVALID_TEXT)
+            return
+        for index in range(len(batch)):
+            yield from _records(batch.slice(index, 1), before + index, rows)
+        return
+    for number, values in enumerate(zip(*columns, strict=True), before + 1):
+        yield Record(dict(zip(names, values, strict=True)), number, rows)

@@ -18,7 +18,7 @@ import pytest
 
 from corpora import prepare, sentences, stored_texts, write_jsonl
 from treadle import Failed, Refused, Workspace
-from treadle_plugins.datasets import Text, decoding, json_files, text
+from treadle_plugins.datasets import Text, corpus, decoding, json_files, reader
 from treadle_plugins.datasets.files import File
 
 TEXTS = ["plain", 'a, b; "c"\td', "two\n\nlines\n", "naïve\u2028日本\x85😀", " <|endoftext|> "]
@@ -83,7 +83,7 @@ SAME = {
     "a.csv.xz": lzma.compress(table().encode()),
     "commas.csv": table(),
     "excel.csv": "\ufeff" + table(";", ("ID", " Text ")).replace("\n", "\r\n"),
-    "titled.csv": "sep=;\nAn export\n\n" + table(";"),
+    "separator.csv": "sep=;\n\n" + table(";"),
     "column.csv": table(header=("text",)),
     "tabs.tsv": table("\t").encode("utf-16"),
     "a.parquet": parquet(id=range(5), TEXT=TEXTS),
@@ -134,7 +134,7 @@ def test_units_of_plain_text(tmp_path, unit, expected):
 @pytest.mark.parametrize("seed", range(8))
 def test_no_boundary_of_a_range_or_a_buffer_changes_a_document(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
-    monkeypatch.setattr(text, "SMALLEST_PART", chance.randint(20, 300))
+    monkeypatch.setattr(corpus, "SMALLEST_PART", chance.randint(20, 300))
     monkeypatch.setattr(json_files, "BLOCK", chance.randint(1, 40))
     monkeypatch.setattr(decoding, "_IN_MEMORY", chance.randint(10, 60))
     texts = [
@@ -184,7 +184,7 @@ def test_a_bad_row_is_named_or_else_skipped_and_counted(tmp_path, name, content,
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: invalid JSON"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cut short"),
         ("a.jsonl.zst", zstd(JSONL.encode())[:-20], "cut short"),
-        ("a.zip", b"PK\3\4\0\0\0\0", "not text"),
+        ("a.zip", b"PK\3\4\0\0\0\0", "cut short"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
     ids=range(9),
@@ -195,7 +195,7 @@ def test_a_bad_file_is_refused_even_when_skipping(tmp_path, name, content, messa
 
 
 def test_lines_are_counted_from_the_start_of_a_divided_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "SMALLEST_PART", 64)
+    monkeypatch.setattr(corpus, "SMALLEST_PART", 64)
     with pytest.raises(Refused, match="line 101:"):
         read(tmp_path, "a.jsonl", GOOD * 100 + b"oops\n")
 
@@ -246,7 +246,12 @@ def test_binary_files_and_the_cache_in_a_folder_are_not_text(tree):
     (tree / "logo.png").write_bytes(b"\x89PNG\0\0\0\0")
     dataset = Text(paths=(str(tree),), split=(1, 0))
     _, prepared = prepare(dataset, tree / "cache")
-    assert prepared.notes == ("Skipped binary files: 1.",)
+    assert prepared.notes == (
+        "Found 5 files: 3 .py, 1 .md, 1 .png.",
+        "Left out hidden files and folders: 2 (such as .git).",
+        "Left out links that loop back to a folder above them: 1 (loop).",
+        "Skipped binary files: 1.",
+    )
     assert prepare(dataset, tree / "cache")[1] == prepared
 
 
@@ -272,7 +277,7 @@ def test_an_unchanged_corpus_is_not_read_but_any_edit_is_seen(tmp_path, monkeypa
     _, first = prepare(dataset, tmp_path / "cache")
     with monkeypatch.context() as patch:
         patch.setattr(File, "content_hash", lambda *_: pytest.fail("hashed again"))
-        patch.setattr(decoding, "open_bytes", lambda *_: pytest.fail("read again"))
+        patch.setattr(reader, "open_extent", lambda *_: pytest.fail("read again"))
         assert prepare(dataset, tmp_path / "cache")[1] == first
     before = path.stat()
     write_jsonl(path, ["one", "six"])

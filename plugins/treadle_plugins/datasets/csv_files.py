@@ -1,0 +1,237 @@
+"""Reads CSV and TSV. A row that can't be read costs only its own first line."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, TextIO, TypeAlias
+
+from treadle import Refused
+from treadle.data import MAX_DOCUMENT_BYTES, Skipped
+from treadle_plugins.datasets.decoding import is_too_large, lines
+from treadle_plugins.datasets.rows import Record, Row, Rows, matching
+
+Quoting: TypeAlias = Literal["auto", "standard", "none"]
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\ud800"  # For a file of one column. No valid text holds it.
+_LINES_ABOVE_HEADER = 20
+_MALFORMED = "malformed rows"
+_QUOTE_THEN_MORE = re.compile(r'"(?:[^"]|"")*+".')
+_NO_QUOTING = "If quotation marks are just text in this file, say data.quoting=none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Header:
+    line: int
+    delimiter: str
+    names: list[str]
+    columns: dict[str, int]
+    """Where each wanted field is, of those that the file has."""
+    padded: bool
+    """Whether a space follows each delimiter, and so is no part of the text."""
+    rows_above: int
+
+    def split(self, line: str) -> list[str]:
+        """The cells of a line in which quotation marks are just text."""
+        cells = line.rstrip("\r\n").split(self.delimiter)
+        return [cell.lstrip(" ") for cell in cells] if self.padded else cells
+
+    def fits(self, line: str) -> bool:
+        """Whether a line could be a whole row by itself."""
+        return line.count(self.delimiter) == len(self.names) - 1 or not line.strip()
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    line = line[: 2**16].replace("\r", "")
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(source: Iterator[str | None], rows: Rows) -> _Header | None:
+    """The first line that names a wanted field. Only a title may stand above it."""
+    above: dict[int, dict[str, list[str]]] = {}
+    for number, line in enumerate(islice(source, _LINES_ABOVE_HEADER), 1):
+        readings = {each: _cells(line or "", each) for each in _DELIMITERS}
+        for delimiter, names in readings.items():
+            found = {field: matching(field, names) for field in rows.fields}
+            wanted = {field: name for field, name in found.items() if name is not None}
+            if not wanted:
+                continue
+            _refuse_rows_above(above, readings, number, rows)
+            spaced = (line or "").count(f"{delimiter} ") == len(names) - 1 > 0
+            return _Header(
+                line=number,
+                delimiter=delimiter if len(names) > 1 else _NO_DELIMITER,
+                names=names,
+                columns={field: names.index(name) for field, name in wanted.items()},
+                padded=spaced and all(name == name.strip() for name in wanted.values()),
+                rows_above=len(above),
+            )
+        widest = max(readings.values(), key=len)
+        if any(widest) and not widest[0].startswith("sep="):
+            above[number] = readings
+    if above:
+        raise rows.no_column(max(above[min(above)].values(), key=len))
+    if any(line is None or line.strip() for line in source):
+        raise Refused(
+            f"{rows.where(1)}: the first {_LINES_ABOVE_HEADER} lines are empty. Delete them, so "
+            "that the file begins with its header."
+        )
+    return None
+
+
+def _refuse_rows_above(
+    above: dict[int, dict[str, list[str]]], header: dict[str, list[str]], line: int, rows: Rows
+) -> None:
+    """A line with the header's shape is no title. The "header" may be a row that says `text`."""
+    delimiter = max(header, key=lambda each: len(header[each]))
+    width = len(header[delimiter])
+    for number, readings in above.items():
+        cells = readings[delimiter]
+        if width == 1 or (len(cells) == width and sum(map(bool, cells)) > 1):
+            raise Refused(
+                f"{rows.where(number)}: this looks like a row, but the first line that could be "
+                f"the header is line {line}. If the file has no header, add one as its first "
+                "line. Otherwise delete the lines above the header."
+            )
+
+
+def _quoting_in(head: str, header: _Header) -> Quoting:
+    """What the start of a file shows of its quoting, or `auto` if nothing.
+
+    Files with tabs or with one column often quote nothing. Other files follow the standard.
+    """
+    if header.delimiter not in ("\t", _NO_DELIMITER):
+        return "standard"
+    tab = header.delimiter
+    cell = re.compile(rf'("(?:[^"]|"")*+")(?=[{tab}\r\n]|\Z)|"(?:[^"]|"")*+\Z|([^{tab}\r\n]+)')
+    shown: Quoting = "auto"
+    for quoted, plain in cell.findall(head):
+        whole_rows = quoted.count(tab) == quoted.count("\n") * (len(header.names) - 1)
+        if '""' in quoted[1:-1] or not whole_rows:
+            return "standard"
+        if '"' in plain and not header.padded:
+            shown = "none"
+    return shown
+
+
+class _Body:
+    """The rows below the header."""
+
+    def __init__(
+        self, source: Iterator[str | None], header: _Header, rows: Rows, asked: Quoting, head: str
+    ) -> None:
+        self._source = source
+        self._again: deque[str] = deque()
+        self._header = header
+        self._rows = rows
+        self._quoting = _quoting_in(head, header) if asked == "auto" else asked
+        self._lenient = asked == "auto" and header.delimiter in ("\t", _NO_DELIMITER)
+        # Where every line ends in CRLF, those inside cells are the file's and not the text's.
+        self._all_crlf = head.count("\r\n") == head.count("\n") > 0
+        self._number = header.line
+
+    def _next_line(self) -> str | None:
+        """Empty at the end, and None for a line over the limit."""
+        return self._again.popleft() if self._again else next(self._source, "")
+
+    def __iter__(self) -> Iterator[Row]:
+        while (line := self._next_line()) != "":
+            number = self._number = self._number + 1
+            if line is None:
+                yield self._rows.too_large(number)
+            elif line.strip():
+                taken = [line]
+                cells = self._cells(taken, number)
+                self._number += len(taken) - 1
+                yield cells if isinstance(cells, Skipped) else self._row(cells, taken[-1], number)
+
+    def _cells(self, taken: list[str], number: int) -> list[str] | Skipped:
+        """The cells of the row that begins with the line in `taken`, which gains its others."""
+        header, line = self._header, taken[0]
+        plain = header.split(line)
+        if self._quoting == "none" or '"' not in line:
+            return plain
+        if self._lenient and header.fits(line) and any(map(_QUOTE_THEN_MORE.match, plain)):
+            return plain
+        may_be_text = self._quoting == "auto" and header.delimiter == "\t"
+        record = csv.reader(
+            self._continued(taken, number),
+            delimiter=header.delimiter,
+            strict=True,
+            skipinitialspace=header.padded,
+        )
+        try:
+            cells = next(record)
+        except csv.Error as error:
+            is_text = may_be_text and line.endswith("\n") and all(map(header.fits, taken))
+            if "end of data" in str(error) and not is_text:
+                raise self._never_closed(number) from None
+            self._again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            if is_text:
+                return plain
+            fix = f"Mend it. {_NO_QUOTING}"
+            return self._rows.bad(number, f"a stray quote ({error})", _MALFORMED, fix)
+        if may_be_text and any('"' in cell for cell in cells if cell not in plain):
+            self._quoting = "standard"  # Only a writer that quotes would double a quote.
+        elif may_be_text and len(taken) > 1 and all(map(header.fits, taken)):
+            raise Refused(
+                f"{self._rows.where(number)}: a quote opens here and closes {len(taken) - 1} "
+                "line(s) below, and each of these lines could also be a row by itself. "
+                f"{_NO_QUOTING}. If they enclose one cell, say data.quoting=standard."
+            )
+        return cells
+
+    def _continued(self, taken: list[str], number: int) -> Iterator[str]:
+        yield taken[0]
+        size = len(taken[0])
+        while (line := self._next_line()) != "":
+            if line is None or is_too_large(size := size + len(line)):
+                limit = f" within the limit of {MAX_DOCUMENT_BYTES // 10**6} MB"
+                raise self._never_closed(number, limit)
+            taken.append(line)
+            yield line
+
+    def _never_closed(self, number: int, within: str = "") -> Refused:
+        return Refused(
+            f"{self._rows.where(number)}: a quote is never closed{within}. Close it, or copy the "
+            f"file again if it is cut short. {_NO_QUOTING}."
+        )
+
+    def _row(self, cells: list[str], last_line: str, number: int) -> Row:
+        header, rows = self._header, self._rows
+        if cells == header.names:
+            return Skipped("rows that repeat the header")
+        if len(cells) != len(header.names):
+            fault = f"the row has {len(cells)} cells, and the header has {len(header.names)}"
+            if any(map(str.strip, cells[len(header.names) :])):
+                fix = f"Quote text that holds {header.delimiter!r}"
+                return rows.bad(number, fault, _MALFORMED, fix)
+            # Some writers leave out empty cells at the end, so those alone may be missing.
+            if any(map(str.strip, header.names[len(cells) :])):
+                if not last_line.endswith("\n"):
+                    fix = "The file ends in mid-row: copy it again"
+                    return rows.bad(number, fault, _MALFORMED, fix)
+                if len(cells) - 1 <= max(header.columns.values()):
+                    fix = "Quote text that holds a line break, give the row all its cells"
+                    return rows.bad(number, fault, _MALFORMED, fix)
+        values = {field: cells[column] for field, column in header.columns.items()}
+        for field, value in values.items():
+            if skipped := rows.unreadable(number, value):
+                return skipped
+            if self._all_crlf:
+                values[field] = value.replace("\r\n", "\n")
+        return Record(values, number, rows)
+
+
+def read_delimited(stream: TextIO, rows: Rows, head: str, quoting: Quoting) -> Iterator[Row]:
+    """`head` is the start of the file. `stream` must leave the line ends inside cells alone."""
+    csv.field_size_limit(MAX_DOCUMENT_BYTES)
+    source = lines(stream)
+    if (header := _find_header(source, rows)) is None:
+        return
+    yield from [Skipped("lines above a header")] * header.rows_above
+    yield from _Body(source, header, rows, quoting, head)
