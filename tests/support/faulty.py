@@ -45,6 +45,8 @@ class Fault(Callback):
         if not self.action or ctx.step != self.step:
             return
         ctx._saver.finish()  # So that tests know which checkpoints are complete.
+        if self.action == "miss_a_sum_on_the_gpu" and ctx.rank != self.rank:
+            _sum_unhurried(ctx)
         if ctx.rank != self.rank or len(list(self._notes.glob("struck-*"))) >= self.times:
             return
         (self._notes / f"struck-{os.getpid()}").touch()
@@ -73,6 +75,10 @@ class Fault(Callback):
                 self.sleep_for_ever(ctx)
 
         ctx.engine.blocks[-1].register_forward_pre_hook(stall)
+
+    def miss_a_sum_on_the_gpu(self, ctx):
+        (self._notes / "stalled").touch()
+        self.sleep_for_ever(ctx)
 
     def delete_the_cache(self, ctx):
         shutil.rmtree(ctx.plan.config.cache)
@@ -161,6 +167,16 @@ class Fault(Callback):
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
         _delay(ctx._saver._writer, "_write", [self.seconds])
         _delay(ctx.engine, "logits", [self.seconds / 8] * 8)
+
+
+def _sum_unhurried(ctx):
+    """NCCL returns at once, so the wait is in `item`, where nothing shows a collective."""
+    import torch
+
+    with ctx.unhurried():
+        total = torch.ones(1, device=ctx.fabric.device)
+        torch.distributed.all_reduce(total)
+        total.item()
 
 
 def _delay(owner, name, delays):

@@ -1,0 +1,129 @@
+"""Every layout over real NCCL, with all ranks on one GPU.
+
+NCCL refuses two ranks on one card of one host. With a NCCL_HOSTID each, it takes them for separate
+hosts, and joins them by sockets on loopback. This shows whether a layout is right, never how fast
+it is. The runs spend most of their time starting, so they all go side by side.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+
+import pytest
+
+import faulty
+import tiny
+from forked import Command
+from resuming import Subject
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = ["model.width=128", "model.ffn=512", "train.seq_len=128", "data.tokens=20000"]
+SHAPE += ["data.held_out_tokens=1100", "train.steps=5", "train.eval_every=0"]
+EXACT = [tiny.FILE, *SHAPE, "train.precision=fp32", "train.compile=false"]
+DEFAULT = [tiny.FILE, *SHAPE, "train.eval_tokens=0"]
+LAYOUTS = {
+    "ddp": (2, ["strategy=ddp"]),
+    "fsdp2": (2, ["strategy=fsdp2"]),
+    "hsdp": (4, ["strategy.replicas=2"]),
+    "tp": (2, ["strategy=tp"]),
+    "fsdp2-tp": (4, ["strategy.tp=2"]),
+    "cp": (2, ["strategy.cp=2"]),
+}
+TIMEOUT = 30
+WATCHED = [faulty.FILE, *SHAPE, "train.eval_tokens=0", "strategy=fsdp2", f"train.timeout={TIMEOUT}"]
+STALLS = {
+    "first-step": faulty.fault("stall_in_the_next_step", 0, rank=1),
+    "later-step": ["train.compile=false", *faulty.fault("stall_in_the_next_step", 2, rank=1)],
+    "unhurried": ["train.compile=false", *faulty.fault("miss_a_sum_on_the_gpu", 2, rank=1)],
+}
+AN_OLDER_GPU = """
+import dataclasses, treadle
+detect = treadle.Hardware.detect
+treadle.Hardware.detect = lambda: dataclasses.replace(detect(), capability=(7, 0))
+"""
+
+
+@pytest.fixture(scope="module")
+def ended(tmp_path_factory):
+    """Starts every run. Gives a function that waits for one, and returns it and its command."""
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    home, nodes = tmp_path_factory.mktemp("nccl"), {}
+    (home / "sitecustomize.py").write_text(AN_OLDER_GPU)
+
+    def start(name, count, arguments, **on_the_last):
+        shared = {"WORLD_SIZE": str(count), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        shared |= {"MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
+        shared |= {"NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+        own = [shared | {"RANK": str(n), "NCCL_HOSTID": f"node-{n}"} for n in range(count)]
+        own[-1] |= on_the_last
+        command = ["train", *arguments, f"run.dir={home / name / 'run'}"]
+        nodes[name] = [
+            stack.enter_context(Command(*command, fresh=True, environment=each)) for each in own
+        ]
+
+    def wait(name, status):
+        statuses = [node.wait() for node in nodes[name]]
+        assert set(statuses) == {status}, [node.output for node in nodes[name]]
+        return Subject(home / name / "run"), nodes[name][0]
+
+    with contextlib.ExitStack() as stack:
+        start("compiled", 4, [*DEFAULT, "strategy.tp=2"])
+        start("compiled-single", 1, DEFAULT)
+        for name, settings in STALLS.items():
+            start(name, 2, [*WATCHED, *settings])
+        start("single", 1, EXACT)
+        for name, (count, settings) in LAYOUTS.items():
+            start(name, count, [*EXACT, *settings])
+        path = os.pathsep.join([str(home), *filter(None, [os.environ.get("PYTHONPATH")])])
+        start("older-gpu", 2, DEFAULT, PYTHONPATH=path)
+        start("no-gpu", 2, DEFAULT, CUDA_VISIBLE_DEVICES="")
+        yield wait
+
+
+def largest_gap(run, reference, metric):
+    pairs = zip(tiny.series(run, metric), tiny.series(reference, metric), strict=True)
+    gap = max(abs(ours - theirs) for ours, theirs in pairs)
+    print(f"{run.path.parent.name}: {metric} differs from one rank's by {gap:.1e}")
+    return gap
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("older-gpu", "train.precision: `auto` became bf16"), ("no-gpu", "but cpu on rank 1")],
+)
+def test_ranks_that_disagree_on_auto_are_refused_before_step_1(ended, name, words):
+    run, command = ended(name, 2)
+    assert words in command.last_line
+    assert not run.metrics()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_matches_one_rank(ended, name):
+    (run, _), (reference, _) = ended(name, 0), ended("single", 0)
+    for metric in ("train/loss", "val/loss", "train/grad_norm"):
+        assert largest_gap(run, reference, metric) < 1e-4
+
+
+@pytest.mark.parametrize("name", list(reversed(STALLS)))
+def test_a_rank_that_stalls_is_ended_and_named(ended, name):
+    run, command = ended(name, 1)
+    errors = [json.loads((run.logs / f"rank-{rank}.error").read_text()) for rank in range(2)]
+    waited = min(error["time"] for error in errors) - (run.path.parent / "stalled").stat().st_mtime
+    print(f"{name}: found after {waited:.1f} s. Rank 0 was at", errors[0]["text"].split("File")[-1])
+    assert [error["follows"] for error in errors] == [True, False]
+    assert "in sleep_for_ever" in command.output.partition("error: rank 1: stuck at")[2]
+    assert f"No progress for {TIMEOUT} s" in command.output
+    records = [pickle.loads((run.logs / f"nccl-trace-{rank}").read_bytes()) for rank in range(2)]
+    assert len(records[0]["entries"]) > len(records[1]["entries"])
+
+
+def test_the_compiled_bf16_default_matches_one_rank(ended):
+    (run, command), (reference, _) = ended("compiled", 0), ended("compiled-single", 0)
+    assert "bf16" in command.output and "uncompiled" not in command.output
+    assert largest_gap(run, reference, "train/loss") < 2e-3
+    assert largest_gap(run, reference, "train/grad_norm") < 2e-2
