@@ -93,6 +93,11 @@ class HF(Pretrainable):
 
         return read
 
+    def published_names(self, network: Network, layer: str) -> tuple[str, ...]:
+        from treadle_plugins.models.hf.network import PREFIX
+
+        return (layer.removeprefix(PREFIX),)
+
     def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
         import torch
 

@@ -94,6 +94,10 @@ class Ported(Pretrainable):
 
         return read
 
+    def published_names(self, network: Network, layer: str) -> tuple[str, ...]:
+        theirs = self._names.link(network, f"{layer}.weight").theirs
+        return tuple(name.removesuffix(".weight") for name in theirs)
+
     def export(self, network: Network, weights: Weights, codec: Codec, folder: Path) -> None:
         types = []
 

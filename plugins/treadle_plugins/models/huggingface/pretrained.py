@@ -13,7 +13,8 @@ from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import Field
 
-from treadle import Codec, Finding, Model, Operational, PathOrName, Plan, Refused
+from treadle import Adapter, Codec, Finding, Model, Operational, PathOrName, Plan, Refused
+from treadle_plugins.adapters.tuning import Tuning
 from treadle_plugins.models.huggingface.source import KEY, RECORD, Source
 from treadle_plugins.models.huggingface.vocabulary import RowMap
 
@@ -30,6 +31,11 @@ class Pretrainable(Model):
     min_shared_tokens: Operational[Annotated[float, Field(ge=0, le=1)]] = 0.5
     """The run's tokenizer and the pretrained model's must have this share of the smaller one's
     tokens in common. Less is taken for a mistake."""
+    adapter: Adapter | None = None
+    """Train this, such as `lora`, and not the model's own weights."""
+    freeze: tuple[str, ...] = ()
+    """Patterns for the parameters that don't train, such as `embedding` or `blocks.0`. The rows of
+    tokens that the pretrained model lacks always train, so `*` trains only those."""
 
     @cached_property
     def _source(self) -> Source | None:
@@ -60,8 +66,37 @@ class Pretrainable(Model):
         loaded._source = Source(self.pretrained, self.revision, folder)
         return loaded
 
+    def adaptation(self, plan: Plan) -> Adapter | None:
+        if self.adapter is None and not self.freeze:
+            return None
+        return Tuning(adapter=self.adapter, freeze=self.freeze, new_ids=self._new_ids(plan))
+
+    def _new_ids(self, plan: Plan) -> tuple[int, ...]:
+        """The tokens that the pretrained model lacks: a guess, until the data is prepared."""
+        if self._source is None:
+            return ()
+        if plan.codec is None:
+            return tuple(range(self._stored_rows(), plan.vocab_size))
+        if self._source.codec is None:
+            return ()
+        known = set(self._source.codec.vocabulary() or ())
+        return tuple(
+            i for i, token in enumerate(plan.codec.vocabulary() or ()) if token not in known
+        )
+
+    def changed_ids(self, codec: Codec) -> list[int]:
+        """The ids whose rows aren't the pretrained model's rows for the same ids."""
+        return [i for i, sources in enumerate(self._rows(codec).sources) if sources != [i]]
+
+    def pretrained_config(self) -> dict[str, Any]:
+        return self._source.config if self._source else {}
+
     def check(self, plan: Plan) -> Iterator[Finding]:
         plan.network  # noqa: B018  (building it refuses what can't be built)
+        # Until the data is prepared, there may yet be new tokens whose rows would train.
+        if self.freeze and not plan.trained_count and (plan.codec or self._source is None):
+            message = "this leaves nothing to train. Freeze less, or add tokens to the tokenizer."
+            yield Finding("error", "model.freeze", message)
         if self._source is None:
             return
         if self._source.lacks_weights():
