@@ -13,7 +13,7 @@ from treadle.errors import Refused, did_you_mean
 
 KINDS = (
     "dataset", "tokenizer", "model", "objective", "optimizer", "schedule", "strategy", "callback",
-    "launcher", "stage", "command", "recipe",
+    "launcher", "adapter", "stage", "command", "recipe",
 )  # fmt: skip
 
 _FIRST_NAMES = {

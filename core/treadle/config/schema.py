@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import pydantic
 
+from treadle.contracts.adapter import Adapter
 from treadle.contracts.callback import Callback
 from treadle.contracts.component import Component, Mark
 from treadle.contracts.dataset import Dataset
@@ -30,7 +31,7 @@ from treadle.errors import Refused
 CONTRACTS: dict[str, type[Component]] = {
     "dataset": Dataset, "tokenizer": Tokenizer, "model": Model, "objective": Objective,
     "optimizer": Optimizer, "schedule": Schedule, "strategy": Strategy, "callback": Callback,
-    "launcher": Launcher, "stage": Stage,
+    "launcher": Launcher, "stage": Stage, "adapter": Adapter,
 }  # fmt: skip
 REQUIRED: Any = inspect.Parameter.empty
 

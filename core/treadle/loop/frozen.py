@@ -27,7 +27,8 @@ class ForwardEngine(Engine):
         originals = network.named_tensors()
         for tensor in originals.values():
             if isinstance(tensor, nn.Parameter):
-                empty = torch.empty_like(tensor, device=device, dtype=working)
+                dtype = working if tensor.is_floating_point() else None
+                empty = torch.empty_like(tensor, device=device, dtype=dtype)
                 made[id(tensor)] = nn.Parameter(empty, requires_grad=False)
             else:
                 made[id(tensor)] = torch.empty_like(tensor, device=device)

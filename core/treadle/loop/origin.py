@@ -19,6 +19,7 @@ from treadle.errors import Refused
 from treadle.loop.weights import derive_seed, initial_tensor
 from treadle.plan.plan import Plan
 from treadle.store.checkpoints.catalog import SavedCheckpoint, folder_name, parent_checkpoint
+from treadle.store.checkpoints.reading import TensorFiles
 from treadle.store.folder import RunFolder
 
 
@@ -30,12 +31,11 @@ def starting_weights(plan: Plan, parent: SavedCheckpoint | None) -> Weights:
     if parent is not None and parent.is_partial:
         theirs = plan_of_parent(plan, parent)
         inherited = saved_weights(theirs, parent)
-        if theirs.adapter == plan.adapter or _model_settings(theirs) == _model_settings(plan):
+        if trains_alike(plan, parent):
             return _without_derived(plan, inherited)
-        inherited = merged_weights(theirs, inherited)
+        inherited = _without_derived(plan, merged_weights(theirs, inherited))
     elif parent is not None:
-        inherited = parent.weights()
-    inherited = _without_derived(plan, inherited) if inherited else None
+        inherited = _without_derived(plan, TensorFiles(parent, "model-").whole)
     open_pretrained = functools.cache(lambda: plan.model.starting_weights(network, codec))
 
     def given(name: str) -> Tensor | None:
@@ -47,13 +47,25 @@ def starting_weights(plan: Plan, parent: SavedCheckpoint | None) -> Weights:
     return given if plan.adapter is None else _adapted(plan, given)
 
 
+def trains_alike(plan: Plan, parent: SavedCheckpoint) -> bool:
+    """Whether both have the same adapter, or none. If not, the parent's is merged first."""
+    if not parent.is_partial:
+        return plan.adapter is None
+    theirs = plan_of_parent(plan, parent)
+    return theirs.adapter == plan.adapter or _model_settings(theirs) == _model_settings(plan)
+
+
 def _model_settings(plan: Plan) -> dict[str, Any]:
     return {k: v for k, v in plan.config.identity.items() if k.partition(".")[0] == "model"}
 
 
+def derived_tensors(plan: Plan) -> set[str]:
+    """Tables that follow from the settings, as rotary ones do. A child makes its own."""
+    return dict(plan.network.named_buffers()).keys() - plan.network.state_dict().keys()
+
+
 def _without_derived(plan: Plan, inherited: Weights) -> Weights:
-    """Tables that follow from the settings, as rotary ones do, must follow the child's settings."""
-    derived = dict(plan.network.named_buffers()).keys() - plan.network.state_dict().keys()
+    derived = derived_tensors(plan)
     return lambda name: None if name in derived else inherited(name)
 
 
@@ -109,6 +121,7 @@ def require_base(plan: Plan, checkpoint: SavedCheckpoint) -> None:
     assert plan.codec is not None
     facts = checkpoint.manifest
     if parent := pinned_parent(plan, facts.get("parent")):
+        parent.verify(prefix="model-")
         if parent.is_partial:
             require_base(plan_of_parent(plan, parent), parent)
     elif facts["fingerprints"].get("weights") != plan.model.prepare(plan.codec):

@@ -5,12 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from treadle.console import log
-from treadle.contracts.model import Weights
 from treadle.errors import Refused
-from treadle.loop import weights
+from treadle.loop import origin, weights
 from treadle.loop.saver import callback_kinds
 from treadle.loop.state import Rank, TrainState
 from treadle.store import rows, skips
@@ -88,7 +85,7 @@ def _resume(state: TrainState, rank: Rank, checkpoint: SavedCheckpoint) -> None:
     facts = checkpoint.manifest
     _load_weights(state, checkpoint, afresh=set())
     state.step, state.tokens, state.position = checkpoint.step, facts["tokens"], facts["samples"]
-    state.finished = facts["final"]
+    state.finished, state.parent = facts["final"], facts.get("parent")
     if facts.get("owes_validation"):
         state.owes_validation, state.metrics = True, dict(facts["metrics"])
     saved = SavedState(checkpoint, weights.shards_of(state.engine))
@@ -107,46 +104,45 @@ def _branch(state: TrainState, rank: Rank, parent: SavedCheckpoint) -> None:
     if problem := _problem_with(rank, parent):
         raise Refused(f"run.parent: {problem}")
     plan, facts = state.plan, parent.manifest
-    # Tables that follow from the settings, as rotary ones do, must follow the child's settings.
-    derived = state.engine.buffers.keys() - plan.network.state_dict().keys()
+    state.parent = origin.pin(parent)
     if plan.run.inherit == "weights":
         rank.say(f"Starting from the weights of {parent.path}.")
-        read = TensorFiles(parent, "model-").whole
-        _fill(state, lambda name: None if name in derived else read(name))
+        _fill(state, parent)
         return
     rank.say(f"Starting from {parent.path}.")
-    _load_weights(state, parent, afresh=derived)
+    if parent.is_partial or plan.adapter is not None:
+        _fill(state, parent)
+    else:
+        _load_weights(state, parent, afresh=origin.derived_tensors(plan))
     state.step, state.tokens = parent.step, facts["tokens"]
     if facts["fingerprints"]["data"] == rank.folder.manifest()["fingerprints"]["data"]:
         seq_len = plan.train.seq_len
         state.position = facts["samples"] * facts.get("seq_len", seq_len) // seq_len
     else:
         rank.say("The data isn't the parent's, so it is read from its beginning.")
-    if parent.weights_only or facts["optimizer"] != plan.config.identity["optimizer"]:
+    has_state = not parent.weights_only and origin.trains_alike(plan, parent)
+    if not has_state or facts["optimizer"] != plan.config.identity["optimizer"]:
         rank.say("The parent has no state for this optimizer, which therefore starts afresh.")
         return
     saved = SavedState(parent, weights.shards_of(state.engine))
     state.updater.load_state_dict(saved.load(saved.stored["optimizer"]))
 
 
-def _fill(state: TrainState, inherited: Weights | None) -> None:
-    """Set each tensor from `inherited`, or else the model's starting weights, or else the seed."""
+def _fill(state: TrainState, parent: SavedCheckpoint | None) -> None:
     plan = state.plan
-    assert plan.codec is not None
-    pretrained = plan.model.starting_weights(plan.network, plan.codec)
-
-    def given(name: str) -> Tensor | None:
-        tensor = inherited(name) if inherited else None
-        return pretrained(name) if tensor is None and pretrained else tensor
-
-    weights.fill(state.engine, plan.network, plan.run.seed, given)
+    weights.fill(state.engine, plan.network, plan.run.seed, origin.starting_weights(plan, parent))
 
 
 def _load_weights(state: TrainState, checkpoint: SavedCheckpoint, afresh: set[str]) -> None:
     """Each rank reads only its own pieces. Those named in `afresh` are initialized instead."""
     files, network = TensorFiles(checkpoint, "model-"), state.plan.network
+    frozen = origin.frozen_weights(state.plan, checkpoint) if checkpoint.is_partial else None
     for name, shard in weights.shards_of(state.engine).items():
-        if name in afresh:
+        if frozen and name in state.plan.unsaved:
+            whole = frozen(name)
+            assert whole is not None, name
+            shard.local.copy_(shard.cut(whole))
+        elif name in afresh:
             like = network.named_tensors()[name]
             whole = weights.initial_tensor(network, name, like, state.plan.run.seed)
             shard.local.copy_(shard.cut(whole))

@@ -14,6 +14,7 @@ from treadle.loop.weights import shards_of
 from treadle.nn import Shard
 from treadle.plan.plan import Plan
 from treadle.store import rows
+from treadle.store.checkpoints.catalog import PARTIAL, WHOLE
 from treadle.store.checkpoints.state import flatten
 from treadle.store.checkpoints.writing import CheckpointWriter, Files, staged_size
 
@@ -42,11 +43,16 @@ class Saver:
         return self._pending is not None and not self._pending.files.done()
 
     def reserve(self) -> None:
-        engine, optimizer = self._state.engine, self._state.plan.optimizer
-        owned = [shard.local for shard in engine.parameters.values() if shard.owner]
+        model, optimizer = self._saved_shards(), self._state.plan.optimizer
+        parameters = self._state.engine.parameters
+        owned = [shard.local for name, shard in model.items() if shard.owner and name in parameters]
         state_bytes = optimizer.state_bytes * sum(tensor.numel() for tensor in owned)
         spare = 1 << 20
-        self._writer.reserve(staged_size(shards_of(engine).values()) + int(state_bytes) + spare)
+        self._writer.reserve(staged_size(model.values()) + int(state_bytes) + spare)
+
+    def _saved_shards(self) -> dict[str, Shard]:
+        shards, unsaved = shards_of(self._state.engine), self._state.plan.unsaved
+        return {name: shard for name, shard in shards.items() if name not in unsaved}
 
     def snapshot(self) -> tuple[dict[str, Shard], Any]:
         """The optimizer's and the callbacks' state, as tensors and JSON."""
@@ -69,8 +75,10 @@ class Saver:
     def start(self) -> None:
         self.finish()
         state, config = self._state, self._state.plan.config
-        model = shards_of(state.engine)
+        model = self._saved_shards()
         facts = {
+            "format": WHOLE if state.plan.adapter is None else PARTIAL,
+            "parent": state.parent,
             "samples": state.position,
             "tokens": state.tokens,
             "final": state.finished,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -71,6 +72,8 @@ class TrainState:
         self.owes_validation = False
         """Whether this step's validation has begun and not ended. Its row is then unwritten."""
         self.finished = False
+        self.parent: dict[str, Any] | None = None
+        """Which checkpoint of `run.parent` the run began with, for `origin.pinned_parent`."""
         self.requests = Requests()
 
     def remaining_samples(self) -> Iterator[range]:

@@ -218,7 +218,8 @@ class Trainer:
         """Start a save, unless the run has diverged."""
         self.state.requests.save = False
         self._read_losses()
-        norm = squared_norm(shard.local for shard in self.state.engine.parameters.values())
+        shards = self.state.engine.parameters
+        norm = squared_norm(shards[name].local for name in self.state.engine.gradients())
         if self.peers.max([not norm.isfinite()])[0]:
             raise self._diverged("A weight after", self.state.step)
         self.saver.start()

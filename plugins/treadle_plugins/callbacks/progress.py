@@ -30,7 +30,7 @@ class Progress(Callback):
         self._paces: list[float] = []
         plan = ctx.plan
         ctx.say(
-            f"Training {plan.parameter_count:,} parameters for {ctx.steps:,} steps of "
+            f"Training {plan.trained_count:,} parameters for {ctx.steps:,} steps of "
             f"{plan.step_tokens:,} tokens on {plan.world_size} × {plan.hardware.name}: "
             f"{plan.layout}, {plan.precision}, micro-batch {plan.micro_batch}"
             + (", compiled (the first steps take longer)." if plan.compile else ".")

@@ -124,7 +124,9 @@ def _batch(plan: Plan) -> Iterator[Finding]:
 def _learning_rate(plan: Plan) -> Iterator[Finding]:
     # Small models are pretrained at 6e-4 and more, and those of billions at 1.5e-4 and more.
     limit, usual = (5e-4, "1e-4") if plan.parameter_count < 10**9 else (1e-4, "1e-5")
-    if plan.model.starts_pretrained and plan.optimizer.lr > limit:
+    # Adapters and new rows, which are a small part of a model, take higher rates.
+    trains_most = plan.trained_count > plan.parameter_count / 4
+    if plan.model.starts_pretrained and trains_most and plan.optimizer.lr > limit:
         message = (
             f"{plan.optimizer.lr:g} is a rate for training from scratch. It is likely to wipe out "
             "much of what the pretrained weights know."

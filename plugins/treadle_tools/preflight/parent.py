@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from treadle.config.keys import flatten, is_operational, is_under
 from treadle.contracts.component import Finding
-from treadle.store.checkpoints.catalog import Checkpoints, SavedCheckpoint, parent_checkpoint
+from treadle.store.checkpoints.catalog import (
+    Checkpoints,
+    Damaged,
+    SavedCheckpoint,
+    parent_checkpoint,
+)
 from treadle.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -15,10 +21,17 @@ if TYPE_CHECKING:
 
 
 def fits(plan: Plan) -> Iterator[Finding]:
-    if plan.run.parent is None or Checkpoints(plan.config.dir / "checkpoints").list():
+    if plan.run.parent is None:
+        return
+    from treadle.loop import origin
+
+    if own := Checkpoints(plan.config.dir / "checkpoints").list():
+        with contextlib.suppress(Damaged):  # A resume falls back on an earlier checkpoint.
+            if plan.codec is not None and own[-1].is_partial:
+                origin.require_base(plan, own[-1])
         return
     parent = parent_checkpoint(plan.run.parent)
-    if plan.steps is not None and plan.steps <= parent.step:
+    if plan.run.inherit == "all" and plan.steps is not None and plan.steps <= parent.step:
         message = f"the run goes on from its parent's step {parent.step}, so it must be longer."
         yield Finding("error", "train.steps", message, f"train.steps={2 * parent.step}")
     if (codec := plan.known_codec) is None:
@@ -27,7 +40,11 @@ def fits(plan: Plan) -> Iterator[Finding]:
         yield Finding("error", "run.parent", "that run used another tokenizer.")
         return
     saved = parent.manifest["shapes"]
-    for name, parameter in plan.network.named_parameters():
+    if parent.is_partial:
+        theirs = origin.plan_of_parent(plan.replace(codec=codec), parent)
+        origin.require_base(theirs, parent)
+        saved = {name: list(p.shape) for name, p in theirs.base_network.named_parameters()}
+    for name, parameter in plan.base_network.named_parameters():
         if saved.get(name) != list(parameter.shape):
             message = f"{name} is {saved.get(name, 'absent')} there, {list(parameter.shape)} here."
             if changes := _changes(plan, parent, "model", "train.seq_len"):
@@ -50,5 +67,6 @@ def _changes(plan: Plan, parent: SavedCheckpoint, *prefixes: str) -> str:
         for key, value in flatten(folder.config().tree).items()
         if is_under(key, prefixes)
         and ours.get(key, value) != value
+        and not is_under(key, ("model.adapter", "model.freeze"))
         and not is_operational(tree, key)
     )

@@ -25,6 +25,7 @@ def summarize(plan: Plan) -> dict[str, Any]:
     found: dict[str, Any] = {
         "dir": str(plan.config.dir),
         "parameters": plan.parameter_count,
+        "trained_parameters": plan.trained_count,
         "vocabulary": plan.vocab_size,
         "steps": plan.steps,
         "global_batch": plan.train.global_batch,
@@ -64,6 +65,8 @@ def lines(summary: Mapping[str, Any]) -> Iterator[str]:
 def _rows(s: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Run", s["dir"]
     yield "Model", f"{s['parameters']:,} parameters, a vocabulary of {s['vocabulary']:,}"
+    if s["trained_parameters"] != s["parameters"]:
+        yield "Training", f"{s['trained_parameters']:,} parameters; the rest are frozen"
     step = f"{s['tokens_per_step']:,} tokens a step ({s['global_batch']:,} × {s['seq_len']:,})"
     length = f"{s['steps']:,} steps, {s['tokens']:,} tokens" if s["steps"] else "given in epochs"
     yield "Length", f"{length}; {step}"

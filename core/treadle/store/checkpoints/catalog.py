@@ -22,7 +22,9 @@ from treadle.store.files import sync_folder, write_text
 if TYPE_CHECKING:
     from treadle.contracts.model import Weights
 
-FORMAT = 1
+WHOLE, PARTIAL = 1, 2
+"""The formats. A partial checkpoint leaves out an adapted network's frozen weights."""
+FORMAT = PARTIAL
 MANIFEST = "manifest.json"
 
 
@@ -76,6 +78,11 @@ class SavedCheckpoint:
             return self.manifest["metrics"]  # type: ignore[no-any-return]
         except Damaged:
             return {}
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it holds only what an adapter or `model.freeze` left to train."""
+        return bool(self.manifest["format"] == PARTIAL)
 
     @property
     def weights_only(self) -> bool:

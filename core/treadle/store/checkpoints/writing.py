@@ -16,7 +16,7 @@ from torch import Tensor
 
 from treadle.nn import Shard
 from treadle.store.checkpoints.catalog import (
-    FORMAT,
+    WHOLE,
     Checkpoints,
     SavedCheckpoint,
     folder_name,
@@ -74,7 +74,7 @@ class CheckpointWriter:
         if absent := files.keys() - {file.name for file in unfinished.iterdir()}:
             reason = f"rank 0 can't see {min(absent)}, so the nodes don't share the run folder"
             raise OSError(errno.ENOENT, reason)
-        write_manifest(unfinished, {"format": FORMAT, "step": step, **facts, "files": files})
+        write_manifest(unfinished, {"format": WHOLE, "step": step, **facts, "files": files})
         sync_folder(unfinished)
         if final.exists():  # Saved before this step's validation, which has now been done.
             SavedCheckpoint(final, step).delete(later=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from treadle.nn import Fused, Network
+from treadle.nn import Fused, FusesSwiGLU, Network
 from treadle_plugins.adapters.lora import feed_forward, quantized
 from treadle_plugins.adapters.lora.matmul import adapted_linear
 
@@ -29,7 +29,7 @@ def _is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D"
 
 
-class LoRALinear(nn.Linear):
+class LoRALinear(nn.Linear, FusesSwiGLU):
     """Projection i of a fused layer has `lora_a_i` and `lora_b_i`, if i is among `parts`."""
 
     scales: Tensor | None
