@@ -15,15 +15,20 @@ def train(recipe: RecipeLike, overrides: Overrides = ()) -> RunFolder:
 
     Raises `Refused` on bad input, and `Failed` if the run fails or is stopped by a signal.
     """
-    if sources.loading.definitions_only:
-        raise sources.EnoughLoaded
-    show_messages()
+    begin_call()
     job = Job(Config.resolve(recipe, overrides))
     if status := launch(job):
         error = Failed(f"The run in {job.folder.path} ended with status {status}.")
         error.exit_status = status
         raise error
     return job.folder
+
+
+def begin_call() -> None:
+    """Every function of the Python API begins so. A rank runs the user's script only this far."""
+    if sources.loading.definitions_only:
+        raise sources.EnoughLoaded
+    show_messages()
 
 
 def launch(job: Job) -> int:

@@ -60,5 +60,13 @@ def run_folder(path: Path) -> RunFolder:
     return folder
 
 
+def print_result(result: Any, as_json: bool) -> None:
+    """Of a function of the Python API."""
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str))

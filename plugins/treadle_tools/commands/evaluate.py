@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-import enum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from treadle.errors import Refused
-from treadle_tools.commands.arguments import JsonOption, RunArgument, print_json, run_folder
-
-if TYPE_CHECKING:
-    from treadle.contracts.dataset import Split
-from treadle_tools.commands.arguments import CheckpointOption
-
-
-class HeldOut(enum.StrEnum):
-    validation = "validation"
-    test = "test"
+from treadle_tools.commands.arguments import CheckpointOption, JsonOption, RunArgument, print_result
 
 
 def evaluate(
@@ -29,9 +18,9 @@ def evaluate(
         ),
     ] = None,
     checkpoint: CheckpointOption = "last",
-    split: Annotated[HeldOut, typer.Option(help="Which split of the run's data.")] = (
-        HeldOut.validation
-    ),
+    split: Annotated[
+        Literal["validation", "test"], typer.Option(help="Which split of the run's data.")
+    ] = "validation",
     data: Annotated[
         list[str] | None,
         typer.Option(metavar="PATH", help="Use all of this file, folder or pattern. Repeatable."),
@@ -42,22 +31,9 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a run's loss, perplexity and bits per byte."""
-    from treadle_tools.inference.scoring import describe, files_as_validation, score
-    from treadle_tools.inference.trained import Trained
+    from treadle_tools.api.evaluate import evaluate
 
-    folder = run_folder(run)
-    if data and split is HeldOut.test:
-        raise Refused("--split: the files of --data are used whole, so leave it out.")
-    changes = [*(files_as_validation(folder, data) if data else ()), *(overrides or ())]
-    trained = Trained.open(folder, checkpoint, changes)
-    name: Split = "test" if split is HeldOut.test else "validation"
-    if not (figures := score(trained, [name], tokens).get(name)):
-        raise Refused(
-            "--data: these files hold no text."
-            if data
-            else f"--split: the run's {name} split is empty. Name other files with --data."
-        )
-    if as_json:
-        print_json({"step": trained.step, "split": None if data else name, "data": data, **figures})
-    else:
-        print(describe(f"step {trained.step:,}, {', '.join(data or [name])}", figures))
+    result = evaluate(
+        run, overrides or (), checkpoint=checkpoint, split=split, data=data, tokens=tokens
+    )
+    print_result(result, as_json)

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from treadle.errors import Refused
-from treadle_tools.commands.arguments import JsonOption, RunArgument, print_json, run_folder
-
-if TYPE_CHECKING:
-    pass
-from treadle_tools.commands.arguments import CheckpointOption
+from treadle_tools.commands.arguments import CheckpointOption, JsonOption, RunArgument, print_json
 
 
 def generate(
@@ -37,33 +31,31 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Continue a prompt with a run's model."""
-    from treadle_tools.inference.trained import Trained
+    from treadle_tools.api.generate import generate
 
-    numbers = {"temperature": temperature, "top-p": top_p, "repetition-penalty": repetition_penalty}
-    for name, value in numbers.items():
-        if not math.isfinite(value or 0):
-            raise Refused(f"--{name}: {value} is not a finite number.")
-    if prompt != prompt.encode(errors="replace").decode():
-        raise Refused("--prompt: it is not valid UTF-8.")
-    trained = Trained.open(run_folder(run), checkpoint, overrides or ())
+    begun: set[int] = set()
 
-    from treadle_tools.inference.generation import Sampling, Writer
+    def show(index: int, piece: str) -> None:
+        if index not in begun:
+            print(f"\n---\n{prompt}" if begun else prompt, end="")
+            begun.add(index)
+        print(piece, end="", flush=True)
 
-    writer = Writer(trained, seed)
-    ids = writer.prompt_ids(prompt)
-    sampling = Sampling(
+    result = generate(
+        run,
+        prompt,
+        overrides or (),
+        checkpoint=checkpoint,
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         repetition_penalty=repetition_penalty,
+        samples=samples,
+        seed=seed,
+        on_text=None if as_json else show,
     )
     if as_json:
-        texts = ["".join(writer.text(ids, sampling)) for _ in range(samples)]
-        print_json({"step": trained.step, "prompt": prompt, "continuations": texts})
-        return
-    for index in range(samples):
-        print("\n---\n" * (index > 0) + prompt, end="", flush=True)
-        for piece in writer.text(ids, sampling):
-            print(piece, end="", flush=True)
-    print()
+        print_json(result.to_dict())
+    else:
+        print()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ RECORD = "treadle_export.json"
 FORMAT = 1
 
 _DRAFT, _LOCK = ".treadle-export-unfinished", ".treadle-export-lock"
-_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def export(trained: Trained, out: Path, dtype: str | None = None) -> list[str]:
@@ -36,7 +37,7 @@ def export(trained: Trained, out: Path, dtype: str | None = None) -> list[str]:
     read = trained.weights()
     parameters = dict(trained.plan.network.named_parameters())
     saved_type = trained.plan.optimizer.weight_precision if trained.checkpoint else "fp32"
-    wanted = getattr(torch, _TYPES[dtype or saved_type])
+    wanted = getattr(torch, TYPES[dtype or saved_type])
 
     def weights(name: str) -> Tensor | None:
         tensor = read(name)
@@ -51,7 +52,7 @@ def export(trained: Trained, out: Path, dtype: str | None = None) -> list[str]:
         trained.plan.model.export(trained.plan.network, weights, trained.codec, draft)
         names = sorted(entry.name for entry in draft.iterdir())
         for name in names:
-            if name not in earlier and (out / name).exists():
+            if name not in earlier and os.path.lexists(out / name):
                 raise Refused(f"{out / name} is not from an export. Move it, or export elsewhere.")
         record = {"format": FORMAT, "run": trained.folder.path.name, "step": trained.step}
         # Listed before they move, so that an export which dies here can be run again.
@@ -74,7 +75,9 @@ def _earlier_files(out: Path) -> list[str]:
         record: dict[str, Any] = json.loads((out / RECORD).read_bytes())
         if record["format"] > FORMAT:
             raise Refused(f"{out} was exported by a newer Treadle. Choose another folder.")
-        return [entry.name for entry in out.iterdir() if entry.name in list(record["files"])]
+        listed = [entry for entry in out.iterdir() if entry.name in list(record["files"])]
+        # An export writes only files and folders. A link or a pipe in their place is another's.
+        return [e.name for e in listed if not e.is_symlink() and (e.is_file() or e.is_dir())]
     except (OSError, ValueError, KeyError, TypeError):
         raise Refused(
             f"{out} exists and was not written by `treadle export`. Choose a new or empty folder."

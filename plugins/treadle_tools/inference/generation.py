@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import torch
 
 from treadle.errors import Refused
 from treadle.loop.frozen import ForwardEngine
-from treadle.loop.sampling import draw
+from treadle.loop.sampling import draw, prompt_ids
 from treadle.nn import Attention, KVCache
 from treadle_tools.inference.trained import Trained
 
@@ -22,8 +23,24 @@ class Sampling:
     top_p: float | None = None
     repetition_penalty: float = 1.0
 
+    def __post_init__(self) -> None:
+        ranges = {
+            "max-tokens": (self.max_tokens, 1, math.inf),
+            "temperature": (self.temperature, 0, math.inf),
+            "top-k": (self.top_k, 1, math.inf),
+            "top-p": (self.top_p, 0, 1),
+            "repetition-penalty": (self.repetition_penalty, 0.01, math.inf),
+        }
+        for name, (value, least, most) in ranges.items():
+            if value is None:
+                continue
+            if not math.isfinite(value):
+                raise Refused(f"--{name}: {value} is not a finite number.")
+            if not least <= value <= most:
+                raise Refused(f"--{name}: {value} is outside the range from {least} to {most}.")
 
-class Writer:
+
+class TextGenerator:
     def __init__(self, trained: Trained, seed: int) -> None:
         plan, self.codec = trained.plan, trained.codec
         structure = plan.network.structure
@@ -40,9 +57,7 @@ class Writer:
         self._attentions = [module for module in modules if isinstance(module, Attention)]
 
     def prompt_ids(self, prompt: str) -> list[int]:
-        """Framed as the beginning of a document."""
-        start, end = self.codec.special.start, self.codec.special.end
-        ids = ([] if start is None else [start]) + self.codec.encode(prompt) or [end or 0]
+        ids = prompt_ids(self.codec, prompt)
         if len(ids) > self._context:
             raise Refused(
                 f"--prompt: it has {len(ids):,} tokens, but the model sees only {self._context:,}."
@@ -55,8 +70,9 @@ class Writer:
         for _ in range(sampling.max_tokens):
             if len(ids) - first > self._context:  # It is full: go on from its later half.
                 first, cached = len(ids) - max(1, self._context // 2), 0
-            for attention in self._attentions if cached == 0 else ():
-                attention.cache = KVCache()
+            if cached == 0:
+                for attention in self._attentions:
+                    attention.cache = KVCache()
             fresh = torch.tensor([ids[first + cached :]], device=self._engine.device)
             logits = self._engine.logits(fresh, cached)[0]
             cached = len(ids) - first if self._attentions else 0

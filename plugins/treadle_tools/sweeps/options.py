@@ -1,7 +1,9 @@
 """The options of `treadle sweep`, other than its overrides."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
+
+from treadle.errors import Refused, did_you_mean
 
 Method: TypeAlias = Literal["grid", "random", "tpe"]
 Mode: TypeAlias = Literal["min", "max"]
@@ -22,6 +24,14 @@ class Options:
     seed: int = 0
     allow_large: bool = False
     locked: bool = False
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("method", get_args(Method)), ("mode", get_args(Mode))):
+            if (word := getattr(self, name)) not in allowed:
+                raise Refused(f"--{name}: there is no {word!r}. {did_you_mean(str(word), allowed)}")
+        for name, count in (("trials", self.trials), ("parallel", self.parallel)):
+            if count is not None and count < 1:
+                raise Refused(f"--{name}: {count} is less than 1.")
 
     @property
     def prunes(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.errors import import_extra
 from treadle_tools.sweeps.options import Options
-from treadle_tools.sweeps.results import Result
+from treadle_tools.sweeps.results import TrialResult
 from treadle_tools.sweeps.space import Axis, Choice, Interval, Point, Space
 
 _DRAWS = 10_000
@@ -30,7 +30,9 @@ def import_optuna() -> Any:
     return import_extra("optuna", "optuna", "--method tpe")
 
 
-def tpe_point(space: Space, options: Options, total: int, past: Sequence[Result]) -> Point | None:
+def tpe_point(
+    space: Space, options: Options, total: int, past: Sequence[TrialResult]
+) -> Point | None:
     """Optuna's suggestion. Its study is rebuilt each time: the run folders are the only record."""
     optuna = import_optuna()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -55,9 +57,9 @@ def tpe_point(space: Space, options: Options, total: int, past: Sequence[Result]
         elif result.state == "pruned" and result.value is not None:
             reached = {round(10 * result.step / result.steps): options.badness(result.value)}
             outcome = {"state": states.PRUNED, "intermediate_values": reached}
-        values = {key: _encode(space.axes[key], text) for key, text in result.point.items()}
+        values = {key: _encode(space.axes[key], text) for key, text in result.settings.items()}
         study.add_trial(optuna.trial.create_trial(params=values, distributions=shapes, **outcome))
-    tried = [result.point for result in past]
+    tried = [result.settings for result in past]
     for _ in range(10):
         values = study.ask(shapes).params
         point = {key: _decode(axis, values[key]) for key, axis in space.axes.items()}

@@ -128,6 +128,11 @@ class Space:
         return point.keys() == self.axes.keys() and all(v in self.axes[k] for k, v in point.items())
 
 
+def is_function(text: str) -> bool:
+    """Whether a value is spelled as one of Hydra's functions, such as `range(2,5)`."""
+    return bool(_FUNCTION.fullmatch(text))
+
+
 def _read_axis(key: str, text: str, expected: Type) -> Axis | None:
     if any(map(expected.marked, (Mark.PATH, Mark.PATH_OR_NAME))) and os.path.lexists(text):
         return None
@@ -136,7 +141,7 @@ def _read_axis(key: str, text: str, expected: Type) -> Axis | None:
         if expected.item and not all(part.startswith("[") or part == "null" for part in parts):
             return None  # Bare commas make a list for a key that takes one.
         return _choice(key, parts)
-    if not _FUNCTION.fullmatch(text):
+    if not is_function(text):
         return None
     if text.startswith("choice(") and text.endswith(")"):
         return _choice(key, split_commas(text[len("choice(") : -1]))  # Keeps `1.10` as typed.

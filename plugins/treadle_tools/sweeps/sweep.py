@@ -8,14 +8,16 @@ from collections.abc import Sequence
 
 from treadle.config.keys import is_under
 from treadle.config.recipe import Recipe
+from treadle.config.resolved import RecipeLike, load_recipe
 from treadle.console import log
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
 from treadle.store import lease
 from treadle.store.files import write_json, write_text
+from treadle_tools.api.arguments import recipe_name
 from treadle_tools.sweeps import results, search
 from treadle_tools.sweeps.options import DEFAULT_TRIALS, MOST_TRIALS, Options
-from treadle_tools.sweeps.results import Result
+from treadle_tools.sweeps.results import TrialResult
 from treadle_tools.sweeps.runner import Runner
 from treadle_tools.sweeps.slots import Slots, cores, visible_gpus
 from treadle_tools.sweeps.space import Interval, Point, Space
@@ -30,11 +32,11 @@ _PROCESS = 2**29
 class Sweep:
     """Making one checks every trial's settings, and writes nothing."""
 
-    def __init__(self, name: str, recipe: Recipe, lines: Sequence[str], options: Options) -> None:
-        self.name, self.options = name, options
-        self.space = space = Space.parse(recipe, lines)
+    def __init__(self, recipe: RecipeLike, lines: Sequence[str], options: Options) -> None:
+        self.name, self.options = recipe_name(recipe), options
+        self.space = space = Space.parse(load_recipe(recipe)[0], lines)
         self.total = _count(space, options)
-        self.maker = TrialMaker(name, space, options)
+        self.maker = TrialMaker(recipe, space, options)
         self.folder = self.maker.folder
         self.slots = self._slots()
         self._points = self._stored_points()
@@ -42,7 +44,7 @@ class Sweep:
             from treadle.job.job import Job
             from treadle_tools.provenance import lock
 
-            lock.enforce(Job(self.maker.example), name, swept=list(space.axes))
+            lock.enforce(Job(self.maker.example), self.name, swept=list(space.axes))
         if options.metric == "val/loss" and any(is_under(k, ["tokenizer"]) for k in space.axes):
             log.warning("Losses differ in kind between tokenizers. Try: --metric val/bits_per_byte")
         points = [point for point in self._points if point in space][: self.total]
@@ -74,14 +76,17 @@ class Sweep:
             self._write_results()
         return stopped_by
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[TrialResult]:
         """Best first."""
         return results.ranked((t.result(self.options.metric) for t in self.trials), self.options)
 
-    def command(self, point: Point) -> str:
-        """What trains a point as a run of its own."""
-        lines = [line for line in self.space.overrides(point) if not line.startswith("run.dir=")]
-        return shlex.join(["treadle", "train", self.name, *lines])
+    def best_command(self, ranked: Sequence[TrialResult]) -> str | None:
+        """What trains the best trial as a run of its own. A `Recipe` object has no such command."""
+        if not ranked or ranked[0].state != "done" or isinstance(self.maker.recipe, Recipe):
+            return None
+        lines = self.space.overrides(ranked[0].settings)
+        kept = [line for line in lines if not line.startswith("run.dir=")]
+        return shlex.join(["treadle", "train", self.name, *kept])
 
     def _next(self) -> Trial | None:
         if len(self.trials) >= self.total:
@@ -154,7 +159,7 @@ class Sweep:
         ranking = Ranking(
             metric=metric,
             rows=results.table(found, metric),
-            best=self.command(found[0].point) if found[0].state == "done" else None,
+            best=self.best_command(found),
             logarithmic={
                 k for k, a in self.space.axes.items() if isinstance(a, Interval) and a.log
             },

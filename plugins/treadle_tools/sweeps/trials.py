@@ -10,7 +10,7 @@ from pathlib import Path
 
 from treadle.config import identity
 from treadle.config.keys import flatten, is_operational, is_under
-from treadle.config.resolved import Config
+from treadle.config.resolved import Config, RecipeLike
 from treadle.config.tree import import_path
 from treadle.console import log
 from treadle.errors import Refused
@@ -19,7 +19,7 @@ from treadle.store.folder import RunFolder
 from treadle_tools.preflight import checks
 from treadle_tools.sweeps.options import Options
 from treadle_tools.sweeps.pruning import Prune
-from treadle_tools.sweeps.results import Result
+from treadle_tools.sweeps.results import TrialResult, read_result
 from treadle_tools.sweeps.space import Point, Space
 
 
@@ -31,10 +31,10 @@ class Trial:
     error: str = ""
     """Why it failed, if its folder doesn't say."""
 
-    def result(self, metric: str) -> Result:
+    def result(self, metric: str) -> TrialResult:
         if self.job is None:
-            return Result(self.point, None, "failed", message=self.error)
-        found = Result.read(self.point, self.job.folder, metric, self.job.plan.run.stages)
+            return TrialResult(self.point, None, "failed", message=self.error)
+        found = read_result(self.point, self.job.folder, metric, self.job.plan.run.stages)
         if self.error and found.state not in ("done", "pruned", "diverged"):
             message = (found.state == "failed" and found.message) or self.error
             return dataclasses.replace(found, state="failed", value=None, message=message)
@@ -47,7 +47,7 @@ class TrialMaker:
     Those that may be pruned lie in the sweep's folder, where none is taken for a full run.
     """
 
-    def __init__(self, recipe: str, space: Space, options: Options) -> None:
+    def __init__(self, recipe: RecipeLike, space: Space, options: Options) -> None:
         self.recipe, self.space, self.options = recipe, space, options
         example = space.overrides(space.extremes()[0])
         given = Config.resolve(recipe, example)

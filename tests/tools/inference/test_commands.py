@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import shutil
 from types import SimpleNamespace
@@ -12,11 +13,12 @@ import transformers
 
 import hf_models as hf
 import tiny
+import treadle as api
 from treadle import Job, RunFolder
 from treadle.cli import main
 from treadle.job.stages import run_stage
 from treadle.testing import run
-from treadle_tools.inference.generation import Sampling, Writer
+from treadle_tools.inference.generation import Sampling, TextGenerator
 from treadle_tools.inference.trained import Trained
 
 WORDS = ["wire", "clock", "reset", "naïve", "assign", "module", "end", "€"]
@@ -124,7 +126,7 @@ def test_greedy_generation_is_transformers(job, treadle, penalty):
 
 
 def test_the_cache_changes_nothing_also_past_the_context(job):
-    cached, plain = (Writer(Trained.open(job.folder, "last"), seed=1) for _ in range(2))
+    cached, plain = (TextGenerator(Trained.open(job.folder, "last"), seed=1) for _ in range(2))
     plain._attentions, lengths = [], []
     embedding = cached._engine.root.network.embedding
     embedding.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
@@ -203,3 +205,45 @@ def test_a_run_is_usable_where_its_callbacks_are_not_installed(job, treadle, tmp
     (tmp_path / "a.txt").write_text("wire clock reset")
     arguments = ["--data", tmp_path / "a.txt", "train.seq_len=8", "--json"]
     assert treadle("eval", config.parent, *arguments) == treadle("eval", job.run, *arguments)
+
+
+def test_python_gets_what_the_commands_print(job, treadle, tmp_path):
+    scores = api.evaluate(job.folder, {"train.seq_len": 8}, checkpoint=2)
+    assert scores.to_dict() == treadle(
+        "eval", job.run, "train.seq_len=8", "--checkpoint", 2, "--json"
+    )
+    assert scores.step == 2 and scores.perplexity == pytest.approx(math.exp(scores.loss))
+    assert api.evaluate(job.run, data=job.root / "corpus.jsonl", tokens=16).split is None
+
+    pieces = []
+    written = api.generate(
+        str(job.run), "wire", samples=2, max_tokens=6, on_text=lambda *piece: pieces.append(piece)
+    )
+    options = ["--prompt", "wire", "--samples", 2, "--max-tokens", 6]
+    assert f"{written}\n" == treadle("generate", job.run, *options)
+    assert "".join(text for index, text in pieces if index == 1) == written.continuations[1]
+
+    exported = api.export(job.folder, tmp_path / "out")
+    assert (exported.step, exported.path) == (6, str(tmp_path / "out"))
+    for name in exported.files:
+        assert (tmp_path / "out" / name).read_bytes() == (job.run / "export" / name).read_bytes()
+
+
+def test_python_refuses_what_the_command_line_would(job, tmp_path):
+    for call, words in [
+        (lambda: api.evaluate(job.run, split="train"), "neither"),
+        (lambda: api.evaluate(job.run, tokens=0), "less than 1"),
+        (lambda: api.generate(job.run, top_p=2), "top-p"),
+        (lambda: api.generate(job.run, samples=0), "samples"),
+        (lambda: api.export(job.run, tmp_path / "out", dtype="bfloat16"), "'bf16'"),
+    ]:
+        with pytest.raises(api.Refused, match=words):
+            call()
+
+
+def test_export_leaves_a_pipe_that_has_taken_a_files_place(job, treadle, tmp_path):
+    out = shutil.copytree(job.run / "export", tmp_path / "out")
+    (out / "config.json").unlink()
+    os.mkfifo(out / "config.json")
+    assert "not from an export" in treadle("export", job.run, out, status=2)
+    assert (out / "config.json").is_fifo()

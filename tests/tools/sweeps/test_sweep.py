@@ -13,7 +13,7 @@ from forked import Command, is_gone, until
 from treadle import Config, Hardware, RunFolder
 from treadle.testing import spawn
 from treadle_tools.sweeps.options import Options
-from treadle_tools.sweeps.results import Result, to_csv
+from treadle_tools.sweeps.results import TrialResult, to_csv
 from treadle_tools.sweeps.sweep import Sweep
 from wandb_files import offline_run
 
@@ -174,14 +174,14 @@ def test_random_search_is_repeatable_and_a_dry_run_writes_nothing(tmp_path):
 @pytest.mark.parametrize(("more", "each"), [([], 1), (["strategy=fsdp2", "strategy.tp=2"], 2)])
 def test_trials_take_as_few_gpus_as_they_need(monkeypatch, more, each):
     monkeypatch.setattr(Hardware, "detect", lambda: Hardware.named("h100", count=4))
-    planned = Sweep(tiny.FILE, tiny.recipe, ["run.seed=range(0,4)", *more], Options())
+    planned = Sweep(tiny.FILE, ["run.seed=range(0,4)", *more], Options())
     assert {trial.job.plan.world_size for trial in planned.trials} == {each}
     assert sum(bool(planned.slots.take(trial, each)) for trial in planned.trials) == 4 // each
 
 
 def test_text_stays_text_in_the_csv():
     point = {"run.name": '=HYPERLINK("x"),\n', "data.seed": "-1"}
-    text = to_csv([Result(point, None, "failed", message="@SUM(1)")], "val/loss")
+    text = to_csv([TrialResult(point, None, "failed", message="@SUM(1)")], "val/loss")
     (row,) = csv.DictReader(text.splitlines(keepends=True))
     assert (row["run.name"], row["data.seed"]) == (f"'{point['run.name']}", "-1")
     assert row["message"] == "'@SUM(1)"

@@ -1,0 +1,80 @@
+"""`treadle.check`."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.config.overrides import Overrides
+from treadle.config.resolved import Config, RecipeLike
+from treadle.contracts.component import Finding
+from treadle.contracts.hardware import Hardware
+from treadle.errors import Refused
+from treadle.job.api import begin_call
+from treadle.job.job import Job
+from treadle_tools.api.arguments import recipe_name
+from treadle_tools.preflight import checks, summary
+from treadle_tools.provenance import lock
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """What preflight found. `print` it for the text of `treadle check`."""
+
+    plan: dict[str, Any] | None
+    """`parameters`, `steps`, `tokens`, `memory` and so on. None if a mistake leaves no plan."""
+    findings: list[Finding]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return self._of_level("error")
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return self._of_level("warning")
+
+    @property
+    def ok(self) -> bool:
+        """Whether `train` would accept the recipe."""
+        return not self.errors
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        lines = [*summary.lines(self.plan), ""] if self.plan else []
+        for level in ("note", "warning", "error"):
+            lines += [f"{level}: {finding}" for finding in self._of_level(level)]
+        lines.append(f"{len(self.errors)} error(s), {len(self.warnings)} warning(s).")
+        return "\n".join(lines)
+
+    def _of_level(self, level: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == level]
+
+
+def check(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    gpu: str | None = None,
+    prepare: bool = False,
+    locked: bool = False,
+) -> CheckResult:
+    """A recipe's plan and its mistakes, for this machine or for a `gpu` such as `h100-80gb`.
+
+    Settings that can't even be read, such as an unknown key, raise `Refused`.
+    """
+    begin_call()
+    job = Job(Config.resolve(recipe, overrides), hardware=Hardware.named(gpu) if gpu else None)
+    if locked:
+        lock.enforce(job, recipe_name(recipe))
+    if prepare:
+        job.check(slots=("data", "tokenizer"))
+        job.prepare_data()
+    plan, findings = checks.survey(job.plan)
+    try:
+        job.check_folder()
+    except Refused as error:
+        findings.append(Finding("error", "run.dir", str(error).removeprefix("run.dir: ")))
+    return CheckResult(summary.summarize(plan) if plan else None, findings)

@@ -1,0 +1,86 @@
+"""`treadle.evaluate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from treadle.config.overrides import Overrides, as_lines
+from treadle.errors import Refused
+from treadle.job.api import begin_call
+from treadle_tools.api.arguments import ModelLike, PathLike, folder_of
+from treadle_tools.inference.scoring import describe, files_as_validation, score
+from treadle_tools.inference.trained import Trained
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """How well a model predicts some text. A figure that doesn't apply is None."""
+
+    loss: float | None
+    perplexity: float | None
+    bits_per_byte: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult(Scores):
+    """The scores on all of the text. `print` it for the text of `treadle eval`."""
+
+    step: int
+    split: str | None
+    """None if `data` was scored instead."""
+    data: list[str] | None
+    sources: dict[str, Scores]
+    """For a blend, the scores on each source."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        scored = ", ".join(self.data) if self.data else self.split
+        return describe(f"step {self.step:,}, {scored}", self.to_dict())
+
+
+def evaluate(
+    model: ModelLike,
+    overrides: Overrides = (),
+    *,
+    checkpoint: str | int = "last",
+    split: Literal["validation", "test"] = "validation",
+    data: PathLike | Sequence[PathLike] | None = None,
+    tokens: int | None = None,
+) -> EvalResult:
+    """A run's loss, perplexity and bits per byte, on one of its splits or on the files `data`.
+
+    `checkpoint` is `last`, `best`, `start` or a step. `tokens` limits it to a fixed subset.
+    """
+    begin_call()
+    folder = folder_of(model)
+    if isinstance(data, str | os.PathLike):
+        data = [data]
+    paths = [os.fspath(path) for path in data or ()]
+    if split not in ("validation", "test"):
+        raise Refused(f"--split: {split!r} is neither 'validation' nor 'test'.")
+    if paths and split == "test":
+        raise Refused("--split: the files of --data are used whole, so leave it out.")
+    if tokens is not None and tokens < 1:
+        raise Refused(f"--tokens: {tokens} is less than 1.")
+
+    changes = files_as_validation(folder, paths) if paths else []
+    trained = Trained.open(folder, str(checkpoint), [*changes, *as_lines(overrides)])
+    figures = score(trained, [split], tokens).get(split)
+    if not figures and paths:
+        raise Refused("--data: these files hold no text.")
+    if not figures:
+        raise Refused(f"--split: the run's {split} split is empty. Name other files with --data.")
+    sources = {name: Scores(**found) for name, found in figures.pop("sources").items()}
+    return EvalResult(
+        step=trained.step,
+        split=None if paths else split,
+        data=paths or None,
+        sources=sources,
+        **figures,
+    )

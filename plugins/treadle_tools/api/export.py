@@ -1,0 +1,49 @@
+"""`treadle.export`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from treadle.errors import Refused, did_you_mean
+from treadle.job.api import begin_call
+from treadle_tools.api.arguments import ModelLike, PathLike, folder_of
+from treadle_tools.inference import exporting
+from treadle_tools.inference.trained import Trained
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult:
+    """What an export wrote."""
+
+    step: int
+    path: str
+    """Text, as `from_pretrained` takes it."""
+    files: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "path": self.path, "files": self.files}
+
+    def __str__(self) -> str:
+        return f"Exported step {self.step:,} to {self.path}"
+
+
+def export(
+    model: ModelLike,
+    out: PathLike,
+    *,
+    checkpoint: str | int = "last",
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+) -> ExportResult:
+    """Write a run's model and tokenizer into `out`: a new folder, or an earlier export.
+
+    The default `dtype` is the checkpoint's, which loses nothing.
+    """
+    begin_call()
+    if dtype is not None and dtype not in exporting.TYPES:
+        hint = did_you_mean(str(dtype), exporting.TYPES)
+        raise Refused(f"--dtype: there is no type {dtype!r}. {hint}")
+    trained, folder = Trained.open(folder_of(model), str(checkpoint)), Path(out).absolute()
+    files = exporting.export(trained, folder, dtype)
+    return ExportResult(step=trained.step, path=str(folder), files=files)
