@@ -1,8 +1,10 @@
 """The `treadle` command: finds the command that is asked for, and imports only that one."""
 
+import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -10,6 +12,7 @@ import typer
 from treadle.config import registry
 from treadle.console import log, show_messages
 from treadle.errors import Refused, TreadleError
+from treadle.redaction import is_url
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -42,6 +45,7 @@ def application(chosen: str | None = None) -> typer.Typer:
     if chosen is not None:
         plugin = registry.find("command", chosen)
         add_command(app, chosen, plugin.load(), f"The command {plugin.qualified_name}")
+        _refuse_urls_as_paths(app)
         return app
     for plugin in registry.plugins("command"):
         name = registry.shortest_name(plugin)
@@ -67,6 +71,28 @@ def add_command(app: typer.Typer, name: str, target: Any, label: str) -> None:
         app.registered_commands.append(only)
     else:
         app.add_typer(target, name=name)
+
+
+def _refuse_urls_as_paths(app: typer.Typer) -> None:
+    """In every command, a plugin's too. As a `Path`, s3://b is the folder b in a folder `s3:`."""
+
+    def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def run(**given: Any) -> Any:
+            for name, value in given.items():
+                for path in value if isinstance(value, list) else [value]:
+                    first = path.parts[0] if isinstance(path, Path) and path.parts else ""
+                    if is_url(f"{first}//"):
+                        raise Refused(f"{name.upper()} must be a local path, not a {first}// URL.")
+            return function(**given)
+
+        return run
+
+    for command in app.registered_commands:
+        command.callback = command.callback and guarded(command.callback)
+    for group in app.registered_groups:
+        if group.typer_instance:
+            _refuse_urls_as_paths(group.typer_instance)
 
 
 def _options(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:

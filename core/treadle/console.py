@@ -7,7 +7,17 @@ import sys
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from treadle.redaction import without_secrets
+
 log = logging.getLogger("treadle")
+
+
+def _take_secrets_out(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    return True
+
+
+log.addFilter(_take_secrets_out)
 
 
 class _Stderr(logging.Handler):

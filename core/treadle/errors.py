@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from treadle.redaction import without_secrets
+
 
 class TreadleError(Exception):
     """An error whose message says all that the user needs."""
@@ -12,6 +14,9 @@ class TreadleError(Exception):
     exit_status = 1
     final = True
     """Whether another attempt would fail in the same way, so that launchers don't make one."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class Refused(TreadleError):

@@ -3,6 +3,8 @@
 Leaving defaults out keeps the identity when an upgrade adds a setting.
 """
 
+import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -14,6 +16,7 @@ from treadle.config.build import default_entry
 from treadle.config.schema import Type, signature_of
 from treadle.config.tree import PLUGIN, SLOTS, TARGET, Node, WasRelative, target_of, walk
 from treadle.contracts.component import Mark
+from treadle.redaction import without_secrets
 
 OPERATIONAL_SLOTS = ("strategy", "launcher", "callbacks")
 
@@ -58,6 +61,32 @@ def digest(settings: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
 
+def folder(stem: Path, as_given: Mapping[str, Any]) -> str:
+    """`stem` and the hash of settings that may hold secrets, which don't count.
+
+    In the first release they did, so a run that it began has another hash, and is looked for.
+    """
+    settings = without_secrets_in(as_given)
+    own = f"{stem}{digest(settings)}"
+    if settings == as_given or Path(own).exists():
+        return own
+    others = sorted(stem.parent.glob(glob.escape(stem.name) + "?" * 8))
+    for other in (Path(f"{stem}{digest(as_given)}"), *others):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads((other / "manifest.json").read_bytes())["identity"]
+            if not differences(stored, settings):
+                return str(other)
+    return own
+
+
+def without_secrets_in(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: without_secrets_in(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [without_secrets_in(child) for child in value]
+    return without_secrets(value) if isinstance(value, str) else value
+
+
 def portable_paths(tree: Node, anchor: Path) -> dict[str, str]:
     """The paths in `tree` that would move with the checkout around `anchor`, relative to it."""
     checkout = next((p for p in (anchor, *anchor.parents) if (p / ".git").exists()), anchor)
@@ -71,6 +100,7 @@ def portable_paths(tree: Node, anchor: Path) -> dict[str, str]:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """One line for each key in which two identities differ."""
+    old, new = without_secrets_in(old), without_secrets_in(new)
 
     def shown(settings: Mapping[str, Any], key: str) -> str:
         return json.dumps(settings[key], ensure_ascii=False) if key in settings else "the default"

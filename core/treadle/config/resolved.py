@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -17,7 +16,7 @@ from typing import Any, TypeAlias
 
 import yaml
 
-from treadle.config import identity, registry, sources
+from treadle.config import identity, registry, secrets, sources
 from treadle.config import overrides as grammar
 from treadle.config.build import build
 from treadle.config.overrides import Overrides
@@ -26,6 +25,7 @@ from treadle.config.settings import DEFAULT_STEPS, LENGTH_KEYS, Run, Train
 from treadle.config.sources import Source
 from treadle.config.tree import SLOTS, TARGET, Node, is_node, walk
 from treadle.errors import Refused, did_you_mean
+from treadle.redaction import is_url
 
 FORMAT = 1
 
@@ -34,7 +34,10 @@ RecipeLike: TypeAlias = Recipe | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Config:
-    """Every setting of a run, defaults included, as plain values in `tree`."""
+    """Every setting of a run, defaults included, as plain values in `tree`.
+
+    Passwords and signatures are not in it: only `build` puts them back.
+    """
 
     tree: Node
     source: Source
@@ -71,8 +74,8 @@ class Config:
             stored = yaml.safe_load(file.read_text(encoding="utf-8"))
             if stored["format"] > FORMAT:
                 raise Refused(f"{file} was written by a newer Treadle. Upgrade to open it.")
-            tree = {slot: dict(stored[slot]) for slot in SLOTS}
-            source = Source(**stored["recipe"])
+            tree = {s: secrets.conceal(dict(stored[s]), s, is_stored=True) for s in SLOTS}
+            source = _without_secrets(Source(**stored["recipe"]))
             moved = source.moved(Path(tree["run"]["dir"]), folder.absolute())
         except FileNotFoundError:
             raise Refused(f"{folder} is not a run folder: it has no config.yaml.") from None
@@ -84,7 +87,8 @@ class Config:
 
     def override(self, overrides: Overrides) -> Config:
         """Another config. Unless `overrides` give `run.dir`, it is derived afresh."""
-        overrides, tree = grammar.as_lines(overrides), copy.deepcopy(self.tree)
+        overrides = grammar.as_lines(overrides)
+        tree = {slot: secrets.reveal(node, slot) for slot, node in self.tree.items()}
         tree["run"]["dir"] = None
         grammar.apply(tree, map(grammar.Override.parse, overrides), Path.cwd())
         for slot in SLOTS.keys() - tree.keys():
@@ -100,20 +104,23 @@ class Config:
         if not lengths:
             given["train"]["steps"] = DEFAULT_STEPS
         tree = {slot: build(given[slot], expected, slot)[1] for slot, expected in SLOTS.items()}
-        tree = json.loads(json.dumps(tree))  # Down to the plainest types.
+        whole = json.loads(json.dumps(tree))  # Down to the plainest types.
+        tree = {slot: secrets.conceal(node, slot) for slot, node in whole.items()}
         run = tree["run"]
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
         run["name"] = run["name"] or source.name
         run["root"] = run["root"] or _from_environment("TREADLE_RUNS", Path("runs"))
         run["cache"] = run["cache"] or _from_environment("TREADLE_CACHE", cache)
-        stem = re.sub(r"[/\x00-\x1f]", "-", run["name"])[:60]
-        settings = identity.identity(tree, source.portable_paths)
-        run["dir"] = run["dir"] or str(Path(run["root"], f"{stem}-{identity.digest(settings)}"))
-        return cls(tree, source, sources_in)
+        _check_places(run)
+        if not run["dir"]:
+            stem = Path(run["root"], re.sub(r"[/\x00-\x1f]", "-", run["name"])[:60] + "-")
+            as_given = identity.identity(whole, source.portable_paths)
+            run["dir"] = identity.folder(stem, as_given)
+        return cls(tree, _without_secrets(source), sources_in)
 
     def build(self, slot: str) -> Any:
         """A new object for a slot, such as `model`; for `callbacks`, a dict of them."""
-        return build(self.tree[slot], SLOTS[slot], slot)[0]
+        return build(secrets.reveal(self.tree[slot], slot), SLOTS[slot], slot)[0]
 
     @functools.cached_property
     def train(self) -> Train:
@@ -138,7 +145,10 @@ class Config:
 
     def branching(self, step: int | None = None) -> str:
         """Overrides with which this run's command starts another from one of its checkpoints."""
-        lines = [f"run.parent={self.dir}" + ("" if step is None else f":{step}")]
+        remote = (self.tree["run"].get("remote") or "").rstrip("/")
+        lines = [f"run.parent={remote or self.dir}" + ("" if step is None else f":{step}")]
+        if remote:  # The parent is read from there, since this disk may be gone by then.
+            lines.append(f"run.remote={remote}-2")
         if self.run.inherit != "all":
             lines.append("run.inherit=all")
         if any(line.lstrip("+").startswith("run.dir=") for line in self.source.overrides) or (
@@ -198,4 +208,28 @@ def _module_of(target: str) -> str:
 
 
 def _from_environment(variable: str, default: Path) -> str:
-    return str(Path(os.environ.get(variable) or default).expanduser().absolute())
+    given = os.environ.get(variable) or default
+    return str(given if is_url(given) else Path(given).expanduser().absolute())
+
+
+def _check_places(run: Node) -> None:
+    variables = {"dir": "", "root": " (or TREADLE_RUNS)", "cache": " (or TREADLE_CACHE)"}
+    for key, variable in variables.items():
+        if is_url(run[key]):
+            raise Refused(
+                f"run.{key}{variable}: {run[key]} is a URL, and this must be a local folder. "
+                "To keep the run in object storage, give run.remote=URL."
+            )
+    if run["remote"] is not None and not is_url(run["remote"]):
+        raise Refused(
+            f"run.remote: '{run['remote']}' is not a URL. Write s3://BUCKET/NAME, "
+            "gs://BUCKET/NAME, or for a mounted disk file:///FOLDER/NAME."
+        )
+
+
+def _without_secrets(source: Source) -> Source:
+    def shown(line: str) -> str:
+        key, equals, value = line.partition("=")
+        return key + equals + secrets.scrub(secrets.shown_as(key.lstrip("+"), value))
+
+    return dataclasses.replace(source, overrides=[shown(line) for line in source.overrides])

@@ -76,12 +76,14 @@ class Run:
     """The default is `$TREADLE_RUNS`, or `runs` in the working directory."""
     cache: Operational[LocalPath | None] = None
     """For prepared data and compiled code. The default is `$TREADLE_CACHE` or ~/.cache/treadle."""
+    remote: Operational[str | None] = None
+    """A URL, such as `s3://bucket/name`, to which the run is mirrored and from which it resumes."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data, masks and dropout."""
     stages: Operational[Sequence[str]] = ("prepare", "train")
     """What `treadle train` does: `prepare`, `train`, and any stage plugins, such as `export`."""
     parent: LocalPath | None = None
-    """`RUN[:STEP]`: start from that run's checkpoint."""
+    """`RUN[:STEP]`: start from that run's checkpoint. `RUN` may be a remote's URL."""
     inherit: Literal["all", "weights"] = "all"
     """What `parent` gives: its weights, optimizer, step and place in the data; or only its weights
     and tokenizer, for a run that starts at step 0."""

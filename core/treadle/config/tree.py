@@ -18,6 +18,7 @@ from treadle.config.settings import Run, Train
 from treadle.contracts.callback import Callback
 from treadle.contracts.component import Component, Mark
 from treadle.errors import Refused
+from treadle.redaction import is_url
 
 Node: TypeAlias = dict[str, Any]
 
@@ -85,6 +86,8 @@ def plain(value: Any, expected: Type, folder: Path | None, key: str) -> Any:
     if isinstance(value, str):
         if expected.kind:
             return {PLUGIN: value}
+        if is_url(value) and _takes_only_paths(expected):
+            raise Refused(f"{key}: {value} is a URL, and this must be a local path.")
         return _absolute(value, expected, folder) if folder else value
     if value is None or type(value) in (bool, int, float):
         return value
@@ -162,6 +165,12 @@ def _from_mapping(entries: Node, expected: Type, folder: Path | None, key: str) 
     for name, value in settings_in(entries).items():
         node[name] = plain(value, signature.type_of(name), folder, f"{key}.{name}")
     return node
+
+
+def _takes_only_paths(expected: Type) -> bool:
+    """Whether text would become a `Path`, which makes a folder named `s3:` of a URL."""
+    members = (expected.item or expected).members
+    return str not in members and any(member in (Path, PurePath) for member in members)
 
 
 def _absolute(text: str, expected: Type, folder: Path) -> str:

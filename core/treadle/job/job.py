@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from treadle.config import identity
+from treadle.config import identity, secrets
 from treadle.config.resolved import Config
 from treadle.console import log
 from treadle.contracts.dataset import Workspace
@@ -202,7 +202,8 @@ class Job:
         if origin is None or origin == copy:
             return
         for name in self.config.source.files:
-            text, target = Path(origin, name).read_bytes(), copy / name
+            source, target = Path(origin, name).read_bytes(), copy / name
+            text = os.fsencode(secrets.scrub(os.fsdecode(source)))
             if target.exists():
                 if target.read_bytes() == text:
                     continue

@@ -50,6 +50,7 @@ def record(folder: RunFolder, plan: Plan, fingerprints: dict[str, str]) -> None:
     if fingerprints and not manifest["fingerprints"]:
         manifest["reading"] = READING
     manifest["fingerprints"] |= fingerprints
+    manifest["identity"] = identity.without_secrets_in(manifest["identity"])
     write_json(folder.path / "manifest.json", manifest)
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from treadle.errors import TreadleError
+from treadle.redaction import without_secrets
 from treadle.store.files import write_json
 from treadle.store.folder import RunFolder
 
@@ -41,7 +42,7 @@ class RankError:
                 "the same command resumes the run."
             )
             return cls(rank, time.time(), 1, text, final=True)
-        text = "".join(traceback.format_exception(error)).rstrip()
+        text = without_secrets("".join(traceback.format_exception(error)).rstrip())
         follows = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
         return cls(rank, time.time(), 1, text, follows=follows)
 
