@@ -15,6 +15,8 @@ class WandBServer(ThreadingHTTPServer):
         self.requests = 0
         self.runs = {}
         """By id: what was upserted, and `lines` of history by their offsets."""
+        self.deleted = set()
+        """Ids that are refused for good."""
         self.stalled = threading.Event()
         """While set, requests get no answer."""
         self._closing = threading.Event()
@@ -84,13 +86,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.server._closing.wait()
             return
         raw = gzip.decompress(raw) if self.headers.get("Content-Encoding") == "gzip" else raw
-        answer = {}
+        answer, status = {}, 200
         if self.path == "/graphql":
             body = json.loads(raw)
-            answer = {"data": self.server.graphql(body["query"], body.get("variables") or {})}
+            query, variables = body["query"], body.get("variables") or {}
+            if "upsertBucket" in query and (name := variables.get("name")) in self.server.deleted:
+                message = f"run {name} was previously created and deleted; try a new run id"
+                answer, status = {"errors": [{"message": message}]}, 409
+            else:
+                answer = {"data": self.server.graphql(query, variables)}
         elif self.path.endswith("/file_stream"):
             self.server.stream(self.path.split("/")[-2], json.loads(raw))
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(text := json.dumps(answer))))
         self.end_headers()

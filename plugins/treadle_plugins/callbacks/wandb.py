@@ -57,6 +57,10 @@ class WandB(Callback):
             key = plan.key_of(self)
             message = f"'{self.project}' must have at most 128 characters, and none of / \\ # ? % :"
             yield Finding("error", f"{key}.project", message)
+        for tag in self.tags:
+            if not 1 <= len(tag) <= 64:
+                message = f"'{tag}' must have 1 to 64 characters, or W&B won't take the run."
+                yield Finding("error", f"{plan.key_of(self)}.tags", message)
 
     def on_start(self, ctx: Context) -> None:
         self._mirror: MirrorProcess | None = None
@@ -97,7 +101,8 @@ class WandB(Callback):
             raise Failed(f"W&B didn't take the run: {error} See {folder.logs / 'wandb.log'}")
         if warning := mirror.replies.get("warning"):
             log.warning(warning)
-        return mirror.replies["place"] + " (offline, as WANDB_MODE says)" * offline
+        place = mirror.replies["place"]
+        return f"{place} (offline, as WANDB_MODE says)" if offline else place
 
     def _is_disabled(self) -> bool:
         return (os.environ.get("WANDB_MODE") if self.mode == "auto" else self.mode) == "disabled"
@@ -126,6 +131,7 @@ class WandB(Callback):
             "online_only": only_mode == "online",
             "x_axis": "step" if self.x_axis == "steps" else "train/tokens",
             "pid": os.getpid(),
+            "address_file": str(_address_file(folder)),
         }
         mirror = MirrorProcess(settings, folder.logs / "wandb.log", on_reply)
         for row in folder.metrics():
@@ -144,7 +150,7 @@ class WandB(Callback):
 
     def _address(self, folder: RunFolder, plan: Plan) -> dict[str, str | None]:
         """Which W&B run this folder is. It is remembered, for resumes in other environments."""
-        file = folder.path / "wandb" / "treadle.json"
+        file = _address_file(folder)
         stored: dict[str, Any] = {}
         with contextlib.suppress(OSError, ValueError):
             stored = json.loads(file.read_bytes())
@@ -157,7 +163,9 @@ class WandB(Callback):
             "project": "treadle",
         }
         # Under `wandb agent` the client takes the agent's choice, whatever it is told.
-        order = [given] * bool(env("WANDB_SWEEP_ID")) + [chosen, stored, given, defaults]
+        order = [chosen, stored, given, defaults]
+        if env("WANDB_SWEEP_ID"):
+            order.insert(0, given)
         address = {key: next((s[key] for s in order if s.get(key)), None) for key in given}
         file.parent.mkdir(exist_ok=True)
         file.write_text(json.dumps({"format": _FORMAT, **address}))
@@ -167,6 +175,10 @@ class WandB(Callback):
 def _without_env(launcher: dict[str, Any]) -> dict[str, Any]:
     """In case someone has put a secret there after all."""
     return {name: value for name, value in launcher.items() if name != "env"}
+
+
+def _address_file(folder: RunFolder) -> Path:
+    return folder.path / "wandb" / "treadle.json"
 
 
 def _sync_command(folder: RunFolder) -> str:

@@ -21,15 +21,18 @@ from queue import SimpleQueue
 from typing import Any
 
 _CONNECT_SECONDS = 10
+_PATIENT_SECONDS = 90
+"""For a second try by `treadle sync`, which can't go offline instead."""
 _LAST_SECONDS = 120
 """How long this process may outlive a rank that was killed."""
+_AGAIN = "-again-"
 _TABLE_SECONDS = 60
 _TABLE_ROWS = 2000
 
 
 def main() -> int:
     # A scheduler signals every process of a job. This one leaves when the rank does.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     replies = os.dup(1)
     os.dup2(2, 1)
@@ -130,7 +133,7 @@ def _open(given: dict[str, Any], reply: Callable[..., None]) -> tuple[Any, str]:
         reply(mode="connecting")
         try:
             # With no terminal to prompt at, wandb raises at once if nobody is logged in.
-            return init(mode="online", resume="allow", settings=wandb.Settings(**wanted)), why
+            return _connect(given, wanted, reply), why
         except Exception as error:
             no_login = isinstance(error, wandb.errors.UsageError) and "login" in str(error)
             why = "not logged in" if no_login else _first_line(error)
@@ -143,6 +146,42 @@ def _open(given: dict[str, Any], reply: Callable[..., None]) -> tuple[Any, str]:
     reply(mode="offline")
     wanted["init_timeout"] = _LAST_SECONDS
     return init(mode="offline", settings=wandb.Settings(**wanted)), why
+
+
+def _connect(given: dict[str, Any], wanted: dict[str, Any], reply: Callable[..., None]) -> Any:
+    """Open the run on the server. That never takes a deleted run's id again, so this takes the
+    next of ID-again-1, ID-again-2 and so on, which a resume on another machine finds too.
+    """
+    import wandb
+
+    init, wanted, tries_left = given["init"], dict(wanted), 5
+    while True:
+        try:
+            return wandb.init(
+                **init, mode="online", resume="allow", settings=wandb.Settings(**wanted)
+            )
+        except wandb.errors.Error as error:
+            if not (tries_left := tries_left - 1):
+                raise
+            if _was_deleted(init, error):
+                stem, _, number = init["id"].partition(_AGAIN)
+                init["id"] = f"{stem}{_AGAIN}{int(number) + 1 if number.isdecimal() else 1}"
+                file = Path(given["address_file"])
+                file.write_text(json.dumps(json.loads(file.read_bytes()) | {"id": init["id"]}))
+                reply(warning=f"This run was deleted in W&B, so it is sent anew as {init['id']}.")
+            elif "timed out" in str(error).lower() and given["online_only"]:
+                wanted["init_timeout"], tries_left = _PATIENT_SECONDS, 1
+            else:
+                raise
+        init["reinit"] = "create_new"
+        _restart_service()
+
+
+def _was_deleted(init: dict[str, Any], error: Exception) -> bool:
+    """Some clients retry until they time out, and give the server's answer only in their log."""
+    logs = Path(init["dir"], "wandb").glob(f"run-*-{init['id']}/logs/debug-internal.log")
+    said = [str(error), *(log.read_text(errors="replace") for log in sorted(logs)[-1:])]
+    return any("previously created and deleted" in text for text in said)
 
 
 def _restart_service() -> None:

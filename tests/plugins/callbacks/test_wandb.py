@@ -93,6 +93,14 @@ def test_online_a_resume_and_a_sync_continue_one_run(server, logged_in, tmp_path
     assert json.loads(server.runs[name]["config"])["optimizer"]["value"]["lr"] == 3e-3
 
 
+def test_a_run_that_was_deleted_in_wandb_is_sent_anew(server, logged_in):
+    folder = run(tiny.FILE)
+    server.deleted.add(old := folder.manifest()["id"])
+    assert f"/runs/{old}-again-1" in treadle("sync", folder.path).out
+    assert server.rows(f"{old}-again-1") == folder.metrics()
+    assert json.loads((folder.path / "wandb/treadle.json").read_text())["id"] == f"{old}-again-1"
+
+
 def test_a_dead_network_leaves_an_offline_run(monkeypatch):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
@@ -160,3 +168,8 @@ def test_the_export_joins_the_same_run(monkeypatch, tmp_path):
 def test_a_project_name_that_wandb_would_reject_is_refused():
     ended = treadle("train", tiny.FILE, ON, "callbacks.wandb.project=a/b", expect=2)
     assert "callbacks.wandb.project: 'a/b'" in ended.err
+
+
+def test_a_tag_that_wandb_would_reject_is_refused():
+    ended = treadle("train", tiny.FILE, ON, f"callbacks.wandb.tags=[{'x' * 65}]", expect=2)
+    assert "callbacks.wandb.tags" in ended.err and "64 characters" in ended.err
