@@ -3,15 +3,16 @@
 import json
 import struct
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from treadle import Recipe, conf
+from treadle import Adapter, Recipe, conf
 from treadle.testing import Trial, sample_documents
-from treadle_plugins import callbacks, datasets, models, optimizers, tokenizers
+from treadle_plugins import adapters, callbacks, datasets, models, optimizers, tokenizers
 
 
-def partners(causal: bool) -> Recipe:
+def partners(causal: bool, adapter: Adapter | None = None) -> Recipe:
     """What fills the slots beside the plugin on trial."""
     model = ["model=treadle:llama", "model.kv_heads=2"] if causal else ["model=treadle:bert"]
     recipe = Recipe(
@@ -23,6 +24,9 @@ def partners(causal: bool) -> Recipe:
         strategy="treadle:single",
         callbacks={"progress": None, "wandb": None},
     )
+    if adapter is not None:  # Wide enough for quantising, which takes 64 inputs at a time.
+        sizes: dict[str, Any] = {"layers": 2, "width": 64, "heads": 4, "kv_heads": 2, "ffn": 128}
+        return recipe.replace(model=conf(models.Llama)(**sizes, adapter=adapter))
     return recipe.override(*model, "model.layers=2", "model.width=32", "model.heads=4")
 
 
@@ -49,6 +53,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(conf(models.GPT)(layers=2, width=32, heads=4)),
         Trial(conf(models.Bert)(layers=2, width=32, heads=4)),
         Trial(conf(models.HF)(layers=2, width=32, heads=4)),
+        Trial(conf(adapters.LoRA)(rank=4)),
         Trial(conf(callbacks.Checkpoint)(keep_last=None, keep_best=1)),
         Trial(conf(callbacks.EarlyStop)(min_delta=10, patience=2)),
         Trial(conf(callbacks.Profiler)(skip=1, steps=1)),

@@ -35,15 +35,17 @@ def export(
     *,
     checkpoint: str | int = "last",
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+    format: str | None = None,
 ) -> ExportResult:
     """Write a run's model and tokenizer into `out`: a new folder, or an earlier export.
 
-    The default `dtype` is the checkpoint's, which loses nothing.
+    The default `dtype` is the checkpoint's, which loses nothing. An adapter is merged into the
+    model, unless `format`, such as `peft`, asks for it alone.
     """
     begin_call()
     if dtype is not None and dtype not in exporting.TYPES:
         hint = did_you_mean(str(dtype), exporting.TYPES)
         raise Refused(f"--dtype: there is no type {dtype!r}. {hint}")
     trained, folder = Trained.open(folder_of(model), str(checkpoint)), Path(out).absolute()
-    files = exporting.export(trained, folder, dtype)
+    files = exporting.export(trained, folder, dtype, format)
     return ExportResult(step=trained.step, path=str(folder), files=files)

@@ -18,9 +18,13 @@ def export(
         Literal["fp32", "bf16", "fp16"] | None,
         typer.Option(help="The default is the checkpoint's, which loses nothing."),
     ] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(help="`peft` writes a LoRA adapter alone. The default is the whole model."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a run's model and tokenizer into a folder that other programs load."""
     from treadle_tools.api.export import export
 
-    print_result(export(run, out, checkpoint=checkpoint, dtype=dtype), as_json)
+    print_result(export(run, out, checkpoint=checkpoint, dtype=dtype, format=format), as_json)

@@ -30,6 +30,7 @@ SECONDS = 300
 CALLBACK = "trial"
 """What a callback on trial is called in the recipe."""
 
+_SLOTS = {"dataset": "data", "callback": "callbacks", "adapter": "model.adapter"}
 _SHORT = (
     f"train.steps={STEPS}", "train.seq_len=16", "train.global_batch=6", "train.micro_batch=6",
     "train.log_every=1", "train.eval_every=2", "train.eval_tokens=96", "train.compile=false",
@@ -43,7 +44,7 @@ class Bench:
         self.trial, self.kind, self.folder = trial, kind, folder
         self.target = target
         """The subject's class."""
-        self.slot = {"dataset": "data", "callback": "callbacks"}.get(kind, kind)
+        self.slot = _SLOTS.get(kind, kind)
         self.overrides = list(trial.overrides)
         self.given = True
         """Whether the trial is the package's, and not just the defaults."""
@@ -64,6 +65,8 @@ class Bench:
 
     def _among(self, others: Recipe) -> Recipe:
         subject: Any = self.trial.subject
+        if self.kind == "adapter":
+            return registry.load_default("partners")(True, subject)  # type: ignore[no-any-return]
         if self.kind == "callback":
             from treadle_tools.conformance.probe import Probe
 

@@ -24,24 +24,36 @@ RECORD = "treadle_export.json"
 FORMAT = 1
 
 _DRAFT, _LOCK = ".treadle-export-unfinished", ".treadle-export-lock"
+_NO_FORMATS = "That is for a run with model.adapter=lora. Leave --format out."
 TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def export(trained: Trained, out: Path, dtype: str | None = None) -> list[str]:
+def export(
+    trained: Trained, out: Path, dtype: str | None = None, format: str | None = None
+) -> list[str]:
     """Returns the names written. An earlier export is replaced, and files added to it are kept."""
     _earlier_files(out)
     if any(_is_path(value, out) for value in walk(trained.plan.config.tree["model"])):
         raise Refused(f"{out} holds the model that this run began with. Choose another folder.")
     import torch
 
-    read = trained.weights()
-    parameters = dict(trained.plan.network.named_parameters())
+    from treadle.loop.origin import merged_weights
+
+    plan, adapter = trained.plan, trained.plan.adapter
+    formats = adapter.formats if adapter else ()
+    if format is not None and format not in formats:
+        raise Refused(
+            f"--format: this run can't be exported as '{format}'. "
+            + (f"Its adapter writes: {', '.join(formats)}." if formats else _NO_FORMATS)
+        )
+    read = trained.weights() if format else merged_weights(plan, trained.weights())
+    parameters = dict(plan.network.named_parameters())
     saved_type = trained.plan.optimizer.weight_precision if trained.checkpoint else "fp32"
     wanted = getattr(torch, TYPES[dtype or saved_type])
 
     def weights(name: str) -> Tensor | None:
         tensor = read(name)
-        if tensor is None or name not in parameters:
+        if tensor is None or name not in parameters or not tensor.is_floating_point():
             return tensor
         if wanted == torch.float16 and tensor.abs().max() > torch.finfo(wanted).max:
             raise Refused(f"--dtype: {name} has values too large for fp16. Use bf16.")
@@ -49,7 +61,10 @@ def export(trained: Trained, out: Path, dtype: str | None = None) -> list[str]:
 
     with _draft(out) as draft:
         earlier = _earlier_files(out)
-        trained.plan.model.export(trained.plan.network, weights, trained.codec, draft)
+        if adapter and format:
+            adapter.export(format, plan, weights, draft)
+        else:
+            plan.model.export(plan.base_network, weights, trained.codec, draft)
         names = sorted(entry.name for entry in draft.iterdir())
         for name in names:
             if name not in earlier and os.path.lexists(out / name):

@@ -62,21 +62,26 @@ class Trained:
 
     def weights(self) -> Weights:
         """Every tensor of the network, read or made when it is asked for."""
+        from treadle.loop import origin
         from treadle.loop.weights import initial_tensor
 
         network = self.plan.network
-        if self.checkpoint:
-            given: Weights | None = self.checkpoint.weights()
+        is_own = self.checkpoint in self.folder.checkpoints.list()
+        if self.checkpoint and is_own:
+            given = origin.saved_weights(self.plan, self.checkpoint)
+        elif self.checkpoint:
+            self.checkpoint.verify(prefix="model-")
+            given = origin.starting_weights(self.plan, self.checkpoint)
         else:
             known = self.folder.manifest().get("fingerprints", {}).get("weights")
             if known and known != self.plan.model.prepare(self.codec):
                 raise Refused(f"The starting weights have changed since {self.folder.path} began.")
-            given = self.plan.model.starting_weights(network, self.codec)
+            given = origin.starting_weights(self.plan, None)
         declared = network.named_tensors()
 
         def read(name: str) -> Tensor:
-            tensor = given(name) if given else None
-            if tensor is None and not self.checkpoint:
+            tensor = given(name)
+            if tensor is None and not is_own:
                 return initial_tensor(network, name, declared[name], self.plan.run.seed)
             if tensor is None or tensor.shape != declared[name].shape:
                 raise Refused(

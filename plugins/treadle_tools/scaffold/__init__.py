@@ -105,6 +105,8 @@ def _recipe_values(kind: str, module: str, name: str, own_import: str) -> dict[s
     }
     if kind == "callback":
         slots["callbacks"] = f'{{"{module}": conf({name})()}}'
+    elif kind == "adapter":
+        slots["model"] = f"conf(Llama)(layers=2, width=64, heads=4, adapter=conf({name})())"
     elif kind == "stage":
         slots["run"] = f'Run(stages=("prepare", "train", "{module}"))'
     elif kind not in ("recipe", "command"):

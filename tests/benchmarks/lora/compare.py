@@ -71,7 +71,9 @@ def main():
         # Unsloth is slow to import, and waits for the model by itself.
         peers = [name for name in names if name.startswith("unsloth")]
         running = {name: start(name, options, model, folders[name]) for name in peers}
-        subprocess.run([sys.executable, HERE / "random_8b.py", options.tokenizer, model], check=True)
+        subprocess.run(
+            [sys.executable, HERE / "random_8b.py", options.tokenizer, model], check=True
+        )
         running |= {n: start(n, options, model, folders[n]) for n in names if n not in peers}
         print("The model is written.", flush=True)
         for name, process in running.items():
