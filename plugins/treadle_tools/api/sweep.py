@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -58,6 +58,7 @@ def sweep(
     recipe: RecipeLike,
     overrides: Overrides = (),
     *,
+    pair: Sequence[str] | Sequence[Sequence[str]] | None = None,
     method: Literal["grid", "random", "tpe"] | None = None,
     trials: int | None = None,
     metric: str | None = None,
@@ -71,8 +72,9 @@ def sweep(
 ) -> SweepResult:
     """Train each combination of some settings, or a search among them, and rank the runs.
 
-    In a dict of `overrides`, a list holds the values to try. An option that is left out is the
-    one in the recipe's `sweep`, or else the command's default. A trial that fails raises nothing.
+    In a dict of `overrides`, a list holds the values to try. `pair` is a list of keys whose values
+    go together, or several such lists. An option that is left out is the one in the recipe's
+    `sweep`, or else the command's default. A trial that fails raises nothing.
     """
     begin_call()
     in_recipe = recipe_arguments(recipe_name(recipe), load_recipe(recipe)[0].sweep)
@@ -90,6 +92,8 @@ def sweep(
     chosen = {key: in_recipe[key] if value is None else value for key, value in given.items()}
     if chosen["method"] == "grid" and trials is None:
         chosen["trials"] = None  # The recipe's count is for the recipe's method.
+    chosen["metric_is_given"] = chosen["metric"] is not None
+    chosen["pair"] = _groups(pair or in_recipe["pair"] or ())
     options = Options(**{key: value for key, value in chosen.items() if value is not None})
     lines = [*(in_recipe["overrides"] or ()), *_sweep_lines(overrides)]
 
@@ -108,6 +112,15 @@ def sweep(
         command=planned.best_command(found),
         stopped_by=stopped_by,
     )
+
+
+def _groups(pair: Sequence[str] | Sequence[Sequence[str]]) -> list[list[str]]:
+    """From `["a", "b"]`, `[["a", "b"], ["c", "d"]]`, or as on the command line, `["a,b"]`."""
+    given = [pair] if isinstance(pair, str) else pair
+    texts = [group if isinstance(group, str) else ",".join(group) for group in given]
+    if texts and not any("," in text for text in texts):
+        texts = [",".join(texts)]
+    return [[key.strip().lstrip("+") for key in text.split(",")] for text in texts]
 
 
 def _sweep_lines(overrides: Overrides) -> list[str]:

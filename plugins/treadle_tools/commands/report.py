@@ -9,10 +9,7 @@ import typer
 
 from treadle.console import log
 from treadle.errors import Refused
-from treadle_tools.commands.arguments import (
-    JsonOption,
-    print_json,
-)
+from treadle_tools.commands.arguments import JsonOption, print_json
 
 
 def report(
@@ -27,6 +24,7 @@ def report(
     """Write one self-contained HTML page of curves, throughput, samples and settings."""
     from treadle_tools.reports.page import write_page
     from treadle_tools.reports.summary import Summary, runs_in
+    from treadle_tools.reports.tables import printable
 
     paths: list[Path] = []
     for folder in folders:
@@ -38,8 +36,9 @@ def report(
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise Refused(f"--output: {output} must be a file in a folder that exists.")
     found = [Summary.read(path) for path in dict.fromkeys(path.resolve() for path in paths)]
-    for run in (run for run in found if run.state == "damaged"):
-        log.warning(run.message)
+    for run in found:
+        if run.state == "damaged":
+            log.warning(printable(run.message))
     write_page(output, found[0].path.name if len(found) == 1 else f"{len(found)} runs", found)
     if as_json:
         print_json({"report": output.absolute(), "runs": [run.path for run in found]})

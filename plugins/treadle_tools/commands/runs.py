@@ -10,10 +10,7 @@ import typer
 
 from treadle.console import log
 from treadle.errors import Refused
-from treadle_tools.commands.arguments import (
-    JsonOption,
-    print_json,
-)
+from treadle_tools.commands.arguments import JsonOption, print_json
 
 _MOST_SETTINGS = 6
 
@@ -26,8 +23,9 @@ def runs(
     as_json: JsonOption = False,
 ) -> None:
     """List runs, oldest first, with the settings in which they differ."""
-    from treadle_tools.reports.summary import Summary, differing_keys, runs_in
-    from treadle_tools.reports.tables import print_table, printable, setting_text
+    from treadle_tools.reports.differences import differing_keys, telling_settings
+    from treadle_tools.reports.summary import Summary, runs_in
+    from treadle_tools.reports.tables import print_fitted, printable
 
     if folder is not None and not folder.is_dir():
         raise Refused(f"There is no folder {folder}.")
@@ -47,14 +45,15 @@ def runs(
     if not found:
         log.info(f"There are no runs in {root}.")
         return
-    rows: list[list[object]] = [["run", "state", "step", "best loss", "settings"]]
-    for run in found:
-        set_here = [key for key in keys if run.settings.get(key) is not None]
-        own = [f"{key}={setting_text(run.settings[key])}" for key in set_here]
+    rows: list[list[object]] = [["run", "state", "step", "best loss"]]
+    settings = [["settings"]]
+    for run, own in zip(found, telling_settings(found, keys), strict=True):
+        step = f"{run.step}/{run.steps}" if run.steps else None
+        rows.append([os.path.relpath(run.path), run.state, step, run.best_loss])
         if len(own) > _MOST_SETTINGS:
             own[_MOST_SETTINGS:] = [f"(+{len(own) - _MOST_SETTINGS})"]
-        step = f"{run.step}/{run.steps}" if run.steps else None
-        rows.append([os.path.relpath(run.path), run.state, step, run.best_loss, " ".join(own)])
-    print_table(rows)
-    for run in (run for run in found if run.state == "damaged"):
-        log.warning(printable(run.message))
+        settings.append(own)
+    print_fitted(rows, settings)
+    for run in found:
+        if run.state == "damaged":
+            log.warning(printable(run.message))

@@ -25,6 +25,13 @@ def sweep(
             "'optimizer.lr=tag(log,interval(1e-4,1e-2))'.",
         ),
     ] = None,
+    pair: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY,KEY...",
+            help="Try these keys' first values together, then their second, and so on. Repeatable.",
+        ),
+    ] = None,
     method: Annotated[
         Literal["grid", "random", "tpe"] | None,
         typer.Option(help="How to choose trials.", show_default="grid"),
@@ -63,6 +70,7 @@ def sweep(
     result = sweep(
         recipe,
         overrides or (),
+        pair=pair,
         method=method,
         trials=trials,
         metric=metric,

@@ -1,129 +1,150 @@
-"""Line and scatter charts as inline SVG."""
+"""Line and scatter charts as inline SVG.
+
+The page has no scripts, so a line chart is drawn once for each x-axis and scale. The style sheet
+shows the one that is chosen.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
+from treadle_tools.reports.axes import Axis
+from treadle_tools.reports.curves import Place, Point
+from treadle_tools.reports.tables import short_number
+
 _WIDTH, _HEIGHT = 520, 290
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 24, 12, 42
-_MOST_POINTS = 400
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 24, 12, _HEIGHT - 42
 
 
 @dataclass(frozen=True)
-class Series:
+class Line:
     label: str
-    style: str
-    """CSS classes."""
-    points: Sequence[tuple[float, float]]
+    classes: str
+    points: Sequence[Point]
+    smoothed: Sequence[Point] = ()
 
 
 @dataclass(frozen=True)
-class _Scale:
-    low: float
-    high: float
-    log: bool
-
-    @classmethod
-    def over(cls, values: Sequence[float], log: bool, margin: float) -> _Scale:
-        low, high = (math.log10(v) if log else v for v in (min(values), max(values)))
-        flat = high - low <= 1e-9 * abs(high)
-        room = (abs(high) * 0.05 or 1) if flat else (high - low) * margin
-        return cls(low - room, high + room, log)
-
-    def share(self, value: float) -> float:
-        return ((math.log10(value) if self.log else value) - self.low) / (self.high - self.low)
-
-    def ticks(self) -> list[float]:
-        low, high = (10**self.low, 10**self.high) if self.log else (self.low, self.high)
-        if self.log and self.high - self.low >= 0.8:
-            decades = range(math.floor(self.low), math.ceil(self.high) + 1)
-            factors = (1, 2, 5) if self.high - self.low < 2.4 else (1,)
-            found = [f * 10.0**d for d in decades for f in factors if low <= f * 10.0**d <= high]
-            return found[:: len(found) // 8 + 1]
-        unit = 10 ** math.floor(math.log10((high - low) / 6))
-        step = next(f * unit for f in (1, 2, 5, 10) if (high - low) / (f * unit) <= 6)
-        return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+class Dot:
+    label: str
+    classes: str
+    x: float
+    y: float
 
 
-def lines(title: str, series: Sequence[Series]) -> str:
-    """Curves against the step."""
-    thinned = [Series(s.label, s.style, _thin(s.points)) for s in series]
-    return _chart(title, "step", thinned, joined=True)
+@dataclass(frozen=True)
+class _Frame:
+    across: Axis
+    up: Axis
+
+    def x(self, value: float) -> str:
+        return f"{_LEFT + self.across.share(value) * (_RIGHT - _LEFT):.1f}"
+
+    def y(self, value: float) -> str:
+        return f"{_BOTTOM - self.up.share(value) * (_BOTTOM - _TOP):.1f}"
+
+    def grid(self, x_name: str, x_ticks: Iterable[tuple[float, str]]) -> str:
+        parts = []
+        for tick in self.up.ticks():
+            y = self.y(tick)
+            parts.append(f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>')
+            parts.append(f'<text class="y" x="{_LEFT - 7}" y="{y}">{short_number(tick)}</text>')
+        for tick, text in x_ticks:
+            x = self.x(tick)
+            parts.append(f'<path class="grid" d="M{x} {_TOP}V{_BOTTOM}"/>')
+            parts.append(f'<text x="{x}" y="{_BOTTOM + 17}">{escape(text)}</text>')
+        parts.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 5}">{escape(x_name)}</text>')
+        if self.up.log:
+            parts.append(f'<text class="y" x="{_LEFT - 7}" y="{_HEIGHT - 9}">log scale</text>')
+        return "".join(parts)
+
+    def dot(self, dot: Dot) -> str:
+        place = f'cx="{self.x(dot.x)}" cy="{self.y(dot.y)}" r="4.5"'
+        return f'<circle class="{dot.classes}" {place}><title>{escape(dot.label)}</title></circle>'
+
+    def line(self, label: str, classes: str, points: Sequence[tuple[float, float]]) -> str:
+        shown = [(x, y) for x, y in points if y > 0 or not self.up.log]
+        if len(shown) < 2:
+            return "".join(self.dot(Dot(label, classes, x, y)) for x, y in shown)
+        path = " ".join(f"{self.x(x)},{self.y(y)}" for x, y in shown)
+        tip = f"<title>{escape(label)}</title>"
+        return f'<polyline class="{classes}" points="{path}">{tip}</polyline>'
 
 
-def scatter(
-    title: str, x_name: str, series: Sequence[Series], log_x: bool, names: Sequence[str] = ()
-) -> str:
-    """With `names`, each x is an index into them."""
-    return _chart(title, x_name, series, joined=False, log_x=log_x, names=names)
+def lines(title: str, drawn: Sequence[Line]) -> str:
+    values = [point.value for line in drawn for point in line.points]
+    if _blows_up(values):
+        scales = {"": True}
+    elif min(values) >= 0 and max(values) > 0:
+        scales = {"linear": False, "log": True}
+    else:
+        scales = {"": False}
+    unit, seconds = _time_unit(max(line.points[-1].place.seconds for line in drawn))
+    x_axes: dict[str, tuple[str, Callable[[Place], float]]] = {
+        "step": ("step", lambda place: place.step),
+        "tokens": ("tokens", lambda place: place.tokens),
+        "time": (f"{unit} of training", lambda place: place.seconds / seconds),
+    }
+    views = []
+    for view, (x_name, x_of) in x_axes.items():
+        across = Axis.over([x_of(p.place) for line in drawn for p in line.points], False, 0)
+        ticks = [(t, short_number(t)) for t in across.ticks() if view == "time" or t == int(t)]
+        views.append(f'<div class="by-{view}">')
+        for scale, is_log in scales.items():
+            up = Axis.over([value for value in values if value > 0 or not is_log], is_log, 0.06)
+            frame = _Frame(across, up)
+            views.append(_svg(title, scale, frame.grid(x_name, ticks) + _paths(frame, drawn, x_of)))
+        views.append("</div>")
+    return _figure(title, "".join(views))
 
 
-def _chart(
-    title: str,
-    x_name: str,
-    series: Sequence[Series],
-    joined: bool,
-    log_x: bool = False,
-    names: Sequence[str] = (),
-) -> str:
-    xs, ys = zip(*(point for one in series for point in one.points), strict=True)
-    # One run that blows up would otherwise flatten the others.
-    log_y = min(ys) > 0 and max(ys) > 20 * sorted(ys)[len(ys) // 2]
-    across = _Scale.over(xs, log_x and min(xs) > 0, 0 if joined else 0.07)
-    across = _Scale(-0.5, len(names) - 0.5, False) if names else across
-    up = _Scale.over(ys, log_y, 0.06)
-    right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
-
-    def x_of(value: float) -> str:
-        return f"{_LEFT + across.share(value) * (right - _LEFT):.1f}"
-
-    def y_of(value: float) -> str:
-        return f"{bottom - up.share(value) * (bottom - _TOP):.1f}"
-
+def _paths(frame: _Frame, drawn: Sequence[Line], x_of: Callable[[Place], float]) -> str:
     parts = []
-    for tick in up.ticks():
-        y = y_of(tick)
-        parts.append(f'<path class="grid" d="M{_LEFT} {y}H{right}"/>')
-        parts.append(f'<text class="y" x="{_LEFT - 7}" y="{y}">{_short(tick)}</text>')
-    few = sorted(set(xs)) if not joined and len(set(xs)) <= 5 else None
-    ticks = [t for t in few or across.ticks() if not joined or t == int(t)]
-    for tick, text in enumerate(names) if names else ((t, _short(t)) for t in ticks):
-        room = max(4, 64 // max(len(names), 1))
-        text = text if len(text) <= room else f"…{text[1 - room :]}"
-        parts.append(f'<path class="grid" d="M{x_of(tick)} {_TOP}V{bottom}"/>')
-        parts.append(f'<text x="{x_of(tick)}" y="{bottom + 17}">{escape(text)}</text>')
-    parts.append(f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 5}">{escape(x_name)}</text>')
-    for one in reversed(series):  # The first is drawn last, on top.
-        tip = f"<title>{escape(one.label)}</title>"
-        if joined and len(one.points) > 1:
-            path = " ".join(f"{x_of(x)},{y_of(y)}" for x, y in one.points)
-            parts.append(f'<polyline class="{one.style}" points="{path}">{tip}</polyline>')
-            continue
-        for point in one.points:
-            place = f'cx="{x_of(point[0])}" cy="{y_of(point[1])}" r="4.5"'
-            parts.append(f'<circle class="{one.style}" {place}>{tip}</circle>')
-    caption = escape(title) + " <small>log scale</small>" * log_y
+    for line in reversed(drawn):  # The first is drawn last, on top.
+        kinds = {"raw": line.points, "smooth": line.smoothed} if line.smoothed else {}
+        for kind, points in (kinds or {"short": line.points}).items():
+            pairs = [(x_of(point.place), point.value) for point in points]
+            parts.append(frame.line(line.label, f"{line.classes} {kind}", pairs))
+    return "".join(parts)
+
+
+def scatter(title: str, dots: Sequence[Dot], log_x: bool, names: Sequence[str] = ()) -> str:
+    """`title` names the x-axis. With `names`, each x is an index into them."""
+    xs, ys = [dot.x for dot in dots], [dot.y for dot in dots]
+    if names:
+        across, room = Axis(-0.5, len(names) - 0.5), max(4, 64 // len(names))
+        texts = [name if len(name) <= room else f"…{name[1 - room :]}" for name in names]
+        ticks: list[tuple[float, str]] = list(enumerate(texts))
+    else:
+        across = Axis.over(xs, log_x and min(xs) > 0, 0.07)
+        few = sorted(set(xs)) if len(set(xs)) <= 5 else None
+        ticks = [(tick, short_number(tick)) for tick in few or across.ticks()]
+    frame = _Frame(across, Axis.over(ys, _blows_up(ys), 0.06))
+    body = frame.grid(title, ticks) + "".join(map(frame.dot, reversed(dots)))
+    return _figure(title, _svg(title, "", body))
+
+
+def _blows_up(values: Sequence[float]) -> bool:
+    """Whether the highest values would flatten the others on a linear scale."""
+    return min(values) > 0 and max(values) > 20 * statistics.median_high(values)
+
+
+def _time_unit(longest: float) -> tuple[str, int]:
+    for unit, seconds in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if longest >= 3 * seconds:
+            return unit, seconds
+    return "seconds", 1
+
+
+def _svg(title: str, classes: str, body: str) -> str:
     return (
-        f'<figure><figcaption>{caption}</figcaption><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-        f'role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'
+        f'<svg class="{classes}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'aria-label="{escape(title)}">{body}</svg>'
     )
 
 
-def _thin(points: Sequence[tuple[float, float]]) -> Sequence[tuple[float, float]]:
-    """The lowest and highest of each stretch, so that a spike survives."""
-    if len(points) <= _MOST_POINTS:
-        return points
-    size = math.ceil(2 * len(points) / _MOST_POINTS)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    kept = {pick(stretch, key=lambda p: p[1]) for stretch in stretches for pick in (min, max)}
-    return sorted(kept | {points[0], points[-1]})
-
-
-def _short(value: float) -> str:
-    for limit, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if 1e4 <= abs(value) < 1e12 and abs(value) >= limit:
-            return f"{value / limit:.4g}{suffix}"
-    return f"{value:.5g}"
+def _figure(title: str, body: str) -> str:
+    return f"<figure><figcaption>{escape(title)}</figcaption>{body}</figure>"

@@ -2,43 +2,43 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from treadle.store import rows
 from treadle.store.files import write_text
-from treadle_tools.reports import charts
-from treadle_tools.reports.charts import Series
-from treadle_tools.reports.summary import Summary, differing_keys
-from treadle_tools.reports.tables import cell_text, setting_text
+from treadle.store.folder import RunFolder
+from treadle_tools.reports import charts, markup
+from treadle_tools.reports.curves import Curve, read_curves
+from treadle_tools.reports.differences import differing_keys, telling_settings
+from treadle_tools.reports.summary import Summary
+from treadle_tools.reports.tables import setting_text
 
 _FIRST_CURVES = ("val/loss", "train/loss", "val/bits_per_byte", "train/grad_norm", "train/lr")
-_COLOURS = 10
 _MOST_SAMPLES = 12
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """What a sweep adds to the page."""
-
-    metric: str
-    rows: Sequence[Sequence[Any]]
-    """Under a header: rank, the metric, each swept key, state, step and run."""
-    best: str | None
-    """The command that trains the best trial."""
-    logarithmic: Collection[str]
+_SETTINGS_IN_LEGEND = 2
+_CONTROLS = """<div class="controls"><span>x-axis
+<label><input type="radio" name="x" id="by-step" checked>step</label>
+<label><input type="radio" name="x" id="by-tokens">tokens</label>
+<label><input type="radio" name="x" id="by-time">time</label></span>
+<label><input type="checkbox" id="log">log scale</label>
+<label><input type="checkbox" id="smooth">smooth</label></div>"""
 
 
 def write_page(
-    file: Path, title: str, runs: Sequence[Summary], ranking: Ranking | None = None
+    file: Path, title: str, runs: Sequence[Summary], opening: Iterable[str] | None = None
 ) -> None:
+    """`opening` is HTML that takes the place of the table of runs."""
+    detail = 200 if len(runs) <= 4 else 100 if len(runs) <= 20 else 50  # Keeps the page mailable.
+    curves = [read_curves(run, detail) for run in runs]
     keys = differing_keys(runs)
     body = [f"<h1>{escape(title)}</h1>"]
-    body += _sweep(ranking, runs) if ranking else _overview(runs)
-    body += _curves(runs, keys)
+    body += [_overview(runs, curves)] if opening is None else opening
+    body += _curves(runs, curves, telling_settings(runs, keys))
     body += _samples(runs)
     body += _settings(runs, keys)
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
@@ -56,120 +56,65 @@ def write_page(
     write_text(file, page.encode(errors="replace").decode())
 
 
-class _Markup(str):
-    """A table cell that is HTML already. All others are escaped."""
-
-
-def _table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
-    def row(tag: str, cells: Sequence[Any]) -> str:
-        texts = (c if isinstance(c, _Markup) else escape(cell_text(c)) for c in cells)
-        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
-
-    body = "\n".join(row("td", cells) for cells in rows)
-    return f'<div class="wide"><table>{row("th", header)}\n{body}</table></div>'
-
-
-def _style(index: int) -> str:
-    return f"r{index} c{index}" if index < _COLOURS else f"r{index} rest"
-
-
-def _switch(index: int, name: str) -> _Markup:
-    box = f'<input type="checkbox" id="r{index}" class="{_style(index)}" checked>'
-    return _Markup(f"<label>{box}{escape(name)}</label>")
-
-
-def _state(state: str) -> str:
-    is_bad = state in ("failed", "diverged", "damaged")
-    return _Markup(f'<span class="{state}">{state}</span>') if is_bad else state
-
-
-def _overview(runs: Sequence[Summary]) -> Iterator[str]:
-    rows = []
+def _overview(runs: Sequence[Summary], curves: Sequence[Mapping[str, Curve]]) -> str:
+    cells = []
     for index, run in enumerate(runs):
-        rates = sorted(value for _, value in run.curves.get("perf/tokens_per_s", ()))
-        rate = f"{rates[len(rates) // 2]:,.0f}" if rates else None
+        throughput = curves[index].get("perf/tokens_per_s")
+        rate = f"{throughput.typical():,.0f}" if throughput else None
         step = f"{run.step:,} of {run.steps:,}" if run.steps else None
-        name = _switch(index, run.path.name)
-        rows.append([name, _state(run.state), step, run.best_loss, rate, run.message])
-    yield "<p>Untick a run to hide its curves.</p>" * (len(runs) > 1)
-    yield _table(["run", "state", "step", "best loss", "median tokens/s", ""], rows)
+        name = markup.run_name(index, run.path.name)
+        cells.append([name, markup.state(run.state), step, run.best_loss, rate, run.message])
+    return markup.table(["run", "state", "step", "best loss", "median tokens/s", ""], cells)
 
 
-def _sweep(ranking: Ranking, runs: Sequence[Summary]) -> Iterator[str]:
-    header, *rows = ranking.rows
-    index = {run.path.name: n for n, run in enumerate(runs)}
-    if ranking.best:
-        yield f"<p>The best trial:</p><pre>{escape(ranking.best)}</pre>"
-    yield _table(
-        header,
-        (
-            [*start, _state(state), step, _switch(index[run], run) if run in index else run]
-            for *start, state, step, run in rows
-        ),
-    )
-    if not (scored := [row for row in rows if row[1] is not None and row[-1] in index]):
+def _curves(
+    runs: Sequence[Summary], curves: Sequence[Mapping[str, Curve]], settings: Sequence[list[str]]
+) -> Iterator[str]:
+    if not (found := {name for of_run in curves for name in of_run}):
         return
-    yield f"<h2>{escape(ranking.metric)} against each setting</h2>"
-    if any(row[-3] != "done" for row in scored):
-        yield "<p>Hollow points were ended early, so their values aren't final.</p>"
-    yield '<div class="charts">'
-    for column, key in enumerate(header[2:-3], 2):
-        texts = [row[column] for row in scored]
-        xs, names = _positions(texts)
-        series = [
-            Series(
-                f"{row[-1]}: {key}={row[column]}, {ranking.metric} {cell_text(row[1])}",
-                _style(index[row[-1]]) + " pruned" * (row[-3] != "done"),
-                [(x, row[1])],
-            )
-            for x, row in zip(xs, scored, strict=True)
-        ]
-        is_log = key in ranking.logarithmic or 0 < 10 * min(xs) <= max(xs)
-        yield charts.scatter(key, key, series, is_log, names)
-    yield "</div>"
-
-
-def _positions(texts: Sequence[str]) -> tuple[Sequence[float], Sequence[str]]:
-    """Numbers as they are, and anything else as indices into the names that come with them."""
-    try:
-        if all(map(math.isfinite, numbers := [float(text) for text in texts])):
-            return numbers, ()
-    except ValueError:
-        pass
-    names = sorted(set(texts))
-    return [names.index(text) for text in texts], names
-
-
-def _curves(runs: Sequence[Summary], keys: Sequence[str]) -> Iterator[str]:
-    found = {name for run in runs for name in run.curves} - {"train/tokens"}
     names = [*(name for name in _FIRST_CURVES if name in found), *sorted(found - {*_FIRST_CURVES})]
-    labels = [
-        " ".join(
-            [
-                r.path.name,
-                *(f"{k}={setting_text(r.settings[k])}" for k in keys[:4] if k in r.settings),
-            ]
-        )
-        for r in runs
-    ]
+    labels = [" ".join([run.path.name, *own[:4]]) for run, own in zip(runs, settings, strict=True)]
+    yield f'<section><div class="bar">{_CONTROLS}{_legend(runs, settings)}</div>'
     for heading, is_speed in (("Curves", False), ("Throughput", True)):
         if chosen := [name for name in names if name.startswith("perf/") == is_speed]:
             yield f'<h2>{heading}</h2><div class="charts">'
             for name in chosen:
-                having = [(n, run) for n, run in enumerate(runs) if name in run.curves]
-                series = [Series(labels[n], _style(n), run.curves[name]) for n, run in having]
-                yield charts.lines(name, series)
+                having = {n: of_run[name] for n, of_run in enumerate(curves) if name in of_run}
+                drawn = [
+                    charts.Line(labels[n], markup.run_classes(n), curve.points(), curve.smoothed())
+                    for n, curve in having.items()
+                ]
+                yield charts.lines(name, drawn)
             yield "</div>"
+    yield "</section>"
+
+
+def _legend(runs: Sequence[Summary], settings: Sequence[list[str]]) -> str:
+    entries = []
+    for index, run in enumerate(runs):
+        box = f'<input type="checkbox" id="r{index}" class="{markup.run_classes(index)}" checked>'
+        told = escape(" ".join(settings[index][:_SETTINGS_IN_LEGEND]))
+        entries.append(f"<label>{box}{escape(run.path.name)} <small>{told}</small></label>")
+    return f'<div class="legend">{"".join(entries)}</div>'
 
 
 def _samples(runs: Sequence[Summary]) -> Iterator[str]:
-    for number, run in enumerate(run for run in runs if run.texts):
-        yield "<h2>Samples</h2>" * (number == 0)
-        yield f"<details{' open' * (number < 3)}><summary>{escape(run.path.name)}</summary>"
-        for text in reversed(run.texts[-_MOST_SAMPLES:]):
+    having = [(run, texts) for run in runs if (texts := _latest_texts(run))]
+    if having:
+        yield "<h2>Samples</h2>"
+    for number, (run, texts) in enumerate(having):
+        yield "<details open>" if number < 3 else "<details>"
+        yield f"<summary>{escape(run.path.name)}</summary>"
+        for text in reversed(texts):
             yield f"<p>{escape(str(text.get('name')))} at step {text['step']:,}</p>"
             yield f"<pre>\n{escape(str(text.get('text')))}</pre>"
         yield "</details>"
+
+
+def _latest_texts(run: Summary) -> Sequence[dict[str, Any]]:
+    with contextlib.suppress(OSError):
+        return deque(rows.stream(RunFolder(run.path).texts_file), _MOST_SAMPLES)
+    return ()
 
 
 def _settings(runs: Sequence[Summary], keys: Sequence[str]) -> Iterator[str]:
@@ -180,11 +125,11 @@ def _settings(runs: Sequence[Summary], keys: Sequence[str]) -> Iterator[str]:
         for run in known:
             cells = (setting_text(run.settings[k]) if k in run.settings else "-" for k in keys)
             grid.append([run.path.name, *cells])
-        header, *rows = zip(*grid, strict=True) if len(keys) > len(known) else grid
-        yield _table(header, rows)
+        header, *body = zip(*grid, strict=True) if len(keys) > len(known) else grid
+        yield markup.table(header, body)
     shared = {k: v for run in known for k, v in run.settings.items() if k not in keys}
     if shared:
         yield f"<h2>{'Other settings' if keys else 'Settings'}</h2>"
         yield f"<details><summary>{len(shared)} settings, with defaults</summary>"
-        yield _table(["key", "value"], ([k, setting_text(v)] for k, v in shared.items()))
+        yield markup.table(["key", "value"], ([k, setting_text(v)] for k, v in shared.items()))
         yield "</details>"

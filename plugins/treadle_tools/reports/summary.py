@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.config.identity import OPERATIONAL_SLOTS
 from treadle.config.keys import flatten, is_under
 from treadle.config.resolved import Config
 from treadle.errors import Failed, Refused, TreadleError
 from treadle.store import scheduled
 from treadle.store.folder import RunFolder
+from treadle_tools.reports import scanning
 
 _PLACES = ("run.dir", "run.root", "run.cache", "run.name", "run.group", "launcher.env")
 """Keys that say where a run is, and not what it is."""
@@ -34,8 +33,16 @@ class Summary:
     created: str = ""
     group: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
-    texts: list[dict[str, Any]] = field(default_factory=list)
+    best_loss: float | None = None
+    """The lowest validation loss once training had begun, or without any, the training loss's."""
+    first_step: int = 0
+    """0, or the step of the parent that it branched from."""
+    step_tokens: int = 0
+    recipe: str = ""
+    overridden: Sequence[str] = ()
+    """The keys that were given as overrides."""
+    operational: Sequence[str] = ()
+    """Keys that don't change results, besides those of the slots that never do."""
 
     @classmethod
     def read(cls, path: Path) -> Summary:
@@ -51,32 +58,26 @@ class Summary:
         if not folder.exists():
             raise Refused(f"{folder.path / 'manifest.json'} is missing.")
         manifest, config, status = folder.manifest(), folder.config(), folder.status()
-        curves: dict[str, list[tuple[int, float]]] = {}
-        rows = folder.metrics()
-        for row in rows:
-            for name, value in row.items():
-                if name != "step" and isinstance(value, int | float) and math.isfinite(value):
-                    curves.setdefault(name, []).append((row["step"], value))
         state, message = _state(folder, config)
         settings = flatten(config.tree)
+        first_step = int(manifest["attempts"][0]["step"]) if manifest.get("attempts") else 0
+        loss = "val/loss" if scanning.holds(folder.metrics_file, "val/loss") else "train/loss"
         return cls(
             path=folder.path,
             state=state,
             message=message,
-            step=max(int(status.get("step", 0)), rows[-1]["step"] if rows else 0),
+            step=max(int(status.get("step", 0)), scanning.last_step(folder.metrics_file)),
             steps=int(status["steps"]) if "steps" in status else None,
             created=str(manifest.get("created", "")),
             group=settings.get("run.group"),
             settings={key: value for key, value in settings.items() if not is_under(key, _PLACES)},
-            curves=curves,
-            texts=folder.texts(),
+            best_loss=scanning.lowest(folder.metrics_file, loss, after_step=first_step),
+            first_step=first_step,
+            step_tokens=int(settings["train.seq_len"]) * int(settings["train.global_batch"]),
+            recipe=str(config.source.name),
+            overridden=[line.lstrip("+~").partition("=")[0] for line in config.source.overrides],
+            operational=list(map(str, manifest.get("operational", ()))),
         )
-
-    @property
-    def best_loss(self) -> float | None:
-        """The lowest validation loss, or without validation the lowest training loss."""
-        curve = self.curves.get("val/loss") or self.curves.get("train/loss") or []
-        return min((value for _, value in curve), default=None)
 
 
 def _state(folder: RunFolder, config: Config) -> tuple[str, str]:
@@ -118,17 +119,3 @@ def _trials_of(sweep: Path) -> list[Path]:
         return []
     places = ([home / name for home in (sweep, sweep.parent)] for name in names)
     return [found for paths in places if (found := next(filter(Path.exists, paths), None))]
-
-
-def differing_keys(runs: Sequence[Summary]) -> list[str]:
-    """The keys that tell runs apart. One that only some components have must differ among those."""
-    known = [run.settings for run in runs if run.settings]
-    keys = dict.fromkeys(key for settings in known for key in settings)
-
-    def differs(key: str) -> bool:
-        values = [json.dumps(s[key], default=str) for s in known if key in s]
-        is_callback = key.startswith("callbacks.") and key.count(".") == 1
-        return len(set(values)) > 1 or (is_callback and len(values) < len(known))
-
-    # What can change results comes first, as a listing may have room for only a few.
-    return sorted(filter(differs, keys), key=lambda key: key.split(".")[0] in OPERATIONAL_SLOTS)

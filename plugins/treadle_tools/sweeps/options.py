@@ -1,5 +1,6 @@
 """The options of `treadle sweep`, other than its overrides."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
@@ -18,12 +19,16 @@ class Options:
     method: Method = "grid"
     trials: int | None = None
     metric: str = "val/loss"
+    metric_is_given: bool = False
+    """If not, the sweep may choose one that compares its trials better."""
     mode: Mode = "min"
     prune: bool | None = None
     parallel: int | None = None
     seed: int = 0
     allow_large: bool = False
     locked: bool = False
+    pair: Sequence[Sequence[str]] = ()
+    """Groups of keys whose values go together: the first of each, the second of each, ..."""
 
     def __post_init__(self) -> None:
         for name, allowed in (("method", get_args(Method)), ("mode", get_args(Mode))):

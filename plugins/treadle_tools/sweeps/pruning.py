@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -54,16 +55,16 @@ class Prune(Callback):
 
     def _value_at(self, folder: RunFolder, share: float) -> float | None:
         """Between two measurements, this interpolates."""
-        try:
-            steps = folder.status().get("steps")
-            rows = folder.metrics() if steps else []
-        except (Refused, OSError):
-            return None
         before = None
-        for at, value in ((r["step"] / steps, r[self.metric]) for r in rows if self.metric in r):
-            if at >= share:
-                if before is None or at == share:
-                    return float(value)
-                return float(value + (before[1] - value) * (at - share) / (at - before[0]))
-            before = (at, value)
+        with contextlib.suppress(Refused, OSError):
+            if not (steps := folder.status().get("steps")):
+                return None
+            for row in folder.iter_metrics(self.metric):
+                at, value = row["step"] / steps, float(row[self.metric])
+                if at < share:
+                    before = (at, value)
+                elif before is None or at == share:
+                    return value
+                else:
+                    return float(value + (before[1] - value) * (at - share) / (at - before[0]))
         return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from treadle.store.folder import RunFolder
+from treadle_tools.reports.scanning import last_step
+from treadle_tools.reports.tables import short_number
 from treadle_tools.sweeps.options import Options
 from treadle_tools.sweeps.pruning import PRUNED
 
@@ -33,6 +35,9 @@ class TrialResult:
     step: int = 0
     steps: int = 0
     message: str = ""
+    parameters: int | None = None
+    flops: float | None = None
+    """Of the steps that it has trained, or before it starts, of those that it will."""
 
     @property
     def label(self) -> str:
@@ -46,38 +51,45 @@ class TrialResult:
             "step": self.step,
             "run": self.folder and str(self.folder.path),
             "message": self.message,
+            "parameters": self.parameters,
+            "flops": self.flops,
         }
 
 
 def read_result(
     point: dict[str, str], folder: RunFolder, metric: str, stages: Sequence[str]
 ) -> TrialResult:
-    status, rows = folder.status(), folder.metrics()
-    values = [row[metric] for row in rows if metric in row]
+    status, ends = folder.status(), _first_and_last(folder, metric)
     state: State = "waiting"
     message = status.get("message", "")
     if folder.has_done(stages):
         state = "pruned" if message.startswith(PRUNED) else "done"
-        if blown_up := _blown_up(rows):
+        if blown_up := _blown_up(folder):
             state, message = "diverged", blown_up
-        elif not values:
+        elif not ends:
             state, message = "failed", f"It recorded no {metric}."
     elif (recorded := folder.state()) == "failed":
         state = "diverged" if status.get("diverged") else "failed"
     elif recorded == "running" or recorded == "stopped":
         state = recorded
-    value = values[-1] if values and state not in ("diverged", "failed") else None
-    step = max(status.get("step", 0), rows[-1]["step"] if rows else 0)
+    value = ends[1] if ends and state not in ("diverged", "failed") else None
+    step = max(status.get("step", 0), last_step(folder.metrics_file))
     return TrialResult(point, folder, state, value, step, status.get("steps", 0), message)
 
 
-def _blown_up(rows: Sequence[Mapping[str, Any]]) -> str:
+def _first_and_last(folder: RunFolder, metric: str) -> tuple[float, float] | None:
+    ends = None
+    for row in folder.iter_metrics(metric):
+        ends = (ends[0] if ends else row[metric], row[metric])
+    return ends
+
+
+def _blown_up(folder: RunFolder) -> str:
     """Clipping and Adam can keep a hopeless run's loss finite."""
     for name in ("val/loss", "train/loss"):
-        if losses := [row[name] for row in rows if name in row]:
-            if losses[-1] > 2 * losses[0] > 0:
-                return f"{name} rose from {losses[0]:.4g} to {losses[-1]:.4g}."
-            break
+        if ends := _first_and_last(folder, name):
+            first, last = ends
+            return f"{name} rose from {first:.4g} to {last:.4g}." if last > 2 * first > 0 else ""
     return ""
 
 
@@ -92,24 +104,29 @@ def ranked(results: Iterable[TrialResult], options: Options) -> list[TrialResult
 
 
 def table(results: Sequence[TrialResult], metric: str) -> list[list[Any]]:
-    """A header, and a row for each of the ranked results."""
-    rows: list[list[Any]] = [["rank", metric, *results[0].settings, "state", "step", "run"]]
+    """For people: a header, and a row for each of the ranked results."""
+    keys = results[0].settings
+    rows: list[list[Any]] = [["rank", metric, *keys, "parameters", "FLOPs", "state", "step", "run"]]
     for rank, r in enumerate(results, 1):
-        name = r.folder.path.name if r.folder else None
-        rows.append([rank if r.state == "done" else None, r.value, *r.settings.values()])
-        rows[-1] += [r.state, r.step, name]
+        sizes = [r.parameters and short_number(r.parameters), r.flops and f"{r.flops:.2e}"]
+        name = r.folder and r.folder.path.name
+        rows.append([*_ranking(rank, r), *sizes, r.state, r.step, name])
     return rows
 
 
 def to_csv(results: Sequence[TrialResult], metric: str) -> str:
-    header, *rows = table(results, metric)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, [*header, "message"]))
-    for row, result in zip(rows, results, strict=True):
-        path = result.folder and str(result.folder.path)
-        writer.writerow(map(_inert, [*row[:-1], path, result.message]))
+    facts = ["state", "step", "run", "message", "parameters", "flops"]
+    writer.writerow(map(_inert, ["rank", metric, *results[0].settings, *facts]))
+    for rank, result in enumerate(results, 1):
+        known = result.to_dict()
+        writer.writerow(map(_inert, [*_ranking(rank, result), *(known[name] for name in facts)]))
     return text.getvalue()
+
+
+def _ranking(rank: int, result: TrialResult) -> list[Any]:
+    return [rank if result.state == "done" else None, result.value, *result.settings.values()]
 
 
 def _inert(cell: Any) -> Any:

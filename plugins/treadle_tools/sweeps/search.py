@@ -18,11 +18,11 @@ _DRAWS = 10_000
 
 def random_point(space: Space, seed: int, index: int, tried: Container[Point]) -> Point | None:
     """A point that hasn't been tried, or None if there seems to be none."""
-    chance = random.Random(f"{seed} {index}")
+    chance, axes = random.Random(f"{seed} {index}"), space.dimensions
     for _ in range(_DRAWS):
-        point = {key: space.axes[key].at(chance.random()) for key in sorted(space.axes)}
+        point = space.point({name: axes[name].at(chance.random()) for name in sorted(axes)})
         if point not in tried:
-            return {key: point[key] for key in space.axes}
+            return point
     return None
 
 
@@ -46,7 +46,8 @@ def tpe_point(
             constant_liar=True,
         )
     study = optuna.create_study(sampler=sampler)
-    shapes = {key: _distribution(optuna, axis) for key, axis in space.axes.items()}
+    axes = space.dimensions
+    shapes = {name: _distribution(optuna, axis) for name, axis in axes.items()}
     states = optuna.trial.TrialState
     for result in past:
         outcome: dict[str, Any] = {"state": states.COMPLETE, "value": math.inf}
@@ -57,12 +58,13 @@ def tpe_point(
         elif result.state == "pruned" and result.value is not None:
             reached = {round(10 * result.step / result.steps): options.badness(result.value)}
             outcome = {"state": states.PRUNED, "intermediate_values": reached}
-        values = {key: _encode(space.axes[key], text) for key, text in result.settings.items()}
+        coordinates = space.coordinates(result.settings)
+        values = {name: _encode(axes[name], text) for name, text in coordinates.items()}
         study.add_trial(optuna.trial.create_trial(params=values, distributions=shapes, **outcome))
     tried = [result.settings for result in past]
     for _ in range(10):
         values = study.ask(shapes).params
-        point = {key: _decode(axis, values[key]) for key, axis in space.axes.items()}
+        point = space.point({name: _decode(axis, values[name]) for name, axis in axes.items()})
         if point not in tried:
             return point
     return random_point(space, options.seed, len(past), tried)

@@ -21,7 +21,7 @@ from treadle.config.overrides import Override, find, split_commas
 from treadle.config.recipe import Recipe, to_tree
 from treadle.config.schema import Type
 from treadle.contracts.component import Mark
-from treadle.errors import Refused
+from treadle.errors import Refused, did_you_mean
 
 Point: TypeAlias = dict[str, str]
 """For each swept key, a value as it would be typed."""
@@ -39,6 +39,10 @@ class Choice:
     @property
     def extremes(self) -> Sequence[str]:
         return (self.values[0], self.values[-1]) if self.ordered else self.values
+
+    @property
+    def size(self) -> float:
+        return len(self.values)
 
     def at(self, share: float) -> str:
         return self.values[int(share * len(self.values))]
@@ -58,8 +62,13 @@ class Interval:
     def extremes(self) -> Sequence[str]:
         return (self.spell(self.low), self.spell(self.high))
 
+    @property
+    def size(self) -> float:
+        return self.high - self.low + 1 if self.whole else math.inf
+
     def at(self, share: float) -> str:
-        low, high = self.low - self.whole / 2, self.high + self.whole / 2
+        margin = 0.5 if self.whole else 0  # So that rounding makes the ends as likely as the rest.
+        low, high = self.low - margin, self.high + margin
         return self.spell(low * (high / low) ** share if self.log else low + (high - low) * share)
 
     def spell(self, value: float) -> str:
@@ -83,9 +92,13 @@ Axis: TypeAlias = Choice | Interval
 class Space:
     fixed: tuple[str, ...]
     axes: Mapping[str, Axis]
+    pairs: Mapping[tuple[str, ...], tuple[Point, ...]] = dataclasses.field(default_factory=dict)
+    """For each group of paired keys, the combinations of their values that are tried."""
 
     @classmethod
-    def parse(cls, recipe: Recipe, lines: Sequence[str]) -> Space:
+    def parse(
+        cls, recipe: Recipe, lines: Sequence[str], paired: Sequence[Sequence[str]] = ()
+    ) -> Space:
         """Of two lines for one key, the later counts."""
         by_key = {(override := Override.parse(line)).key: (override, line) for line in lines}
         axes: dict[str, Axis] = {}
@@ -101,31 +114,61 @@ class Space:
         if "run.dir" in axes:
             raise Refused("run.dir names the sweep's folder, so it takes one value.")
         fixed = tuple(line for key, (_, line) in by_key.items() if key not in axes)
-        return cls(fixed, {key: axes[key] for key in by_key if key in axes})
+        pairs = _paired_points(paired, axes)
+        return cls(fixed, {key: _distinct(axes[key]) for key in by_key if key in axes}, pairs)
+
+    @property
+    def dimensions(self) -> dict[str, Axis]:
+        """What a search varies: each unpaired key, and for each group a combination's number."""
+        found: dict[str, Axis] = {}
+        for key, axis in self.axes.items():
+            group = next((keys for keys in self.pairs if key in keys), None)
+            if group is None:
+                found[key] = axis
+            else:
+                found[",".join(group)] = Choice(tuple(map(str, range(len(self.pairs[group])))))
+        return found
+
+    def point(self, coordinates: Mapping[str, str]) -> Point:
+        """From a value for each of the `dimensions`."""
+        values = dict(coordinates)
+        for group, combinations in self.pairs.items():
+            values |= combinations[int(coordinates[",".join(group)])]
+        return {key: values[key] for key in self.axes}
+
+    def coordinates(self, point: Point) -> dict[str, str]:
+        """The reverse of `point`."""
+        values = dict(point)
+        for group, combinations in self.pairs.items():
+            values[",".join(group)] = str(combinations.index({key: point[key] for key in group}))
+        return {name: values[name] for name in self.dimensions}
 
     @property
     def size(self) -> float:
         """The number of different points, which may be infinite."""
-        return math.prod(
-            len(a.values) if isinstance(a, Choice) else a.high - a.low + 1 if a.whole else math.inf
-            for a in self.axes.values()
-        )
+        return math.prod(axis.size for axis in self.dimensions.values())
 
     def grid(self) -> list[Point]:
-        lists = [axis.values for axis in self.axes.values() if isinstance(axis, Choice)]
-        return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*lists)]
+        lists = {name: a.values for name, a in self.dimensions.items() if isinstance(a, Choice)}
+        combinations = itertools.product(*lists.values())
+        return [self.point(dict(zip(lists, values, strict=True))) for values in combinations]
 
     def extremes(self) -> list[Point]:
         """Points that between them hold every choice and both ends of every interval."""
-        first = {key: axis.extremes[0] for key, axis in self.axes.items()}
-        others = ({key: text} for key, axis in self.axes.items() for text in axis.extremes[1:])
-        return [first, *(first | other for other in others)]
+        ends = {name: axis.extremes for name, axis in self.dimensions.items()}
+        first = {name: texts[0] for name, texts in ends.items()}
+        others = ({name: text} for name, texts in ends.items() for text in texts[1:])
+        return [self.point(first), *(self.point(first | other) for other in others)]
 
     def overrides(self, point: Point) -> list[str]:
         return [*self.fixed, *(f"{key}={text}" for key, text in point.items())]
 
     def __contains__(self, point: Point) -> bool:
-        return point.keys() == self.axes.keys() and all(v in self.axes[k] for k, v in point.items())
+        return (
+            point.keys() == self.axes.keys()
+            and all(text in self.axes[key] for key, text in point.items())
+            and all({key: point[key] for key in keys} in ok for keys, ok in self.pairs.items())
+        )
 
 
 def is_function(text: str) -> bool:
@@ -175,7 +218,40 @@ def _choice(key: str, values: Sequence[str]) -> Choice:
         raise Refused(f"{key}: there are no values to try.")
     if "" in values:
         raise Refused(f"{key}: one of the values is empty. Remove the spare comma or space.")
-    return Choice(tuple(dict.fromkeys(values)))
+    return Choice(tuple(values))
+
+
+def _distinct(axis: Axis) -> Axis:
+    if isinstance(axis, Interval):
+        return axis
+    return dataclasses.replace(axis, values=tuple(dict.fromkeys(axis.values)))
+
+
+def _paired_points(
+    groups: Sequence[Sequence[str]], axes: Mapping[str, Axis]
+) -> dict[tuple[str, ...], tuple[Point, ...]]:
+    pairs, seen = {}, set()
+    for group in groups:
+        if len(group) < 2:
+            raise Refused("--pair: name two or more keys, as in --pair model.width,model.layers")
+        lists = {}
+        for key in group:
+            if key not in axes:
+                raise Refused(
+                    f"--pair: {key} isn't given several values. {did_you_mean(key, axes)}"
+                )
+            if key in seen:
+                raise Refused(f"--pair: {key} is named twice. Pair its partners in one group.")
+            if not isinstance(axis := axes[key], Choice):
+                raise Refused(f"--pair: {key} has an interval. List its values, as in {key}=1,2")
+            seen.add(key)
+            lists[key] = axis.values
+        if len({len(values) for values in lists.values()}) > 1:
+            counts = ", ".join(f"{key} has {len(values)}" for key, values in lists.items())
+            raise Refused(f"--pair: each key needs the same number of values, but {counts}.")
+        combinations = dict.fromkeys(zip(*lists.values(), strict=True))
+        pairs[tuple(group)] = tuple(dict(zip(group, each, strict=True)) for each in combinations)
+    return pairs
 
 
 def _interval(key: str, sweep: hydra.IntervalSweep, expected: Type) -> Interval:

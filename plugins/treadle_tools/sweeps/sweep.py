@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import shlex
 from collections.abc import Sequence
@@ -21,10 +22,11 @@ from treadle_tools.sweeps.results import TrialResult
 from treadle_tools.sweeps.runner import Runner
 from treadle_tools.sweeps.slots import Slots, cores, visible_gpus
 from treadle_tools.sweeps.space import Interval, Point, Space
-from treadle_tools.sweeps.trials import Trial, TrialMaker, distinct
+from treadle_tools.sweeps.trials import Trial, TrialMaker, distinct, with_size
 
 FORMAT = 1
 _SCHEDULED_AT_ONCE = 32
+_PER_BYTE = "val/bits_per_byte"
 _PROCESS = 2**29
 """Bytes that a rank takes besides its tensors."""
 
@@ -34,10 +36,11 @@ class Sweep:
 
     def __init__(self, recipe: RecipeLike, lines: Sequence[str], options: Options) -> None:
         self.name, self.options = recipe_name(recipe), options
-        self.space = space = Space.parse(load_recipe(recipe)[0], lines)
+        self.space = space = Space.parse(load_recipe(recipe)[0], lines, options.pair)
         self.total = _count(space, options)
         self.maker = TrialMaker(recipe, space, options)
         self.folder = self.maker.folder
+        self.options = self.maker.options = self._with_comparable_metric(options)
         self.slots = self._slots()
         self._points = self._stored_points()
         if options.locked:
@@ -45,8 +48,6 @@ class Sweep:
             from treadle_tools.provenance import lock
 
             lock.enforce(Job(self.maker.example), self.name, swept=list(space.axes))
-        if options.metric == "val/loss" and any(is_under(k, ["tokenizer"]) for k in space.axes):
-            log.warning("Losses differ in kind between tokenizers. Try: --metric val/bits_per_byte")
         points = [point for point in self._points if point in space][: self.total]
         self._examples: list[Trial] = []
         if options.method == "tpe":
@@ -78,7 +79,11 @@ class Sweep:
 
     def results(self) -> list[TrialResult]:
         """Best first."""
-        return results.ranked((t.result(self.options.metric) for t in self.trials), self.options)
+        found = []
+        for trial in self.trials:
+            result = trial.result(self.options.metric)
+            found.append(with_size(result, trial.job.plan) if trial.job else result)
+        return results.ranked(found, self.options)
 
     def best_command(self, ranked: Sequence[TrialResult]) -> str | None:
         """What trains the best trial as a run of its own. A `Recipe` object has no such command."""
@@ -87,6 +92,28 @@ class Sweep:
         lines = self.space.overrides(ranked[0].settings)
         kept = [line for line in lines if not line.startswith("run.dir=")]
         return shlex.join(["treadle", "train", self.name, *kept])
+
+    def _with_comparable_metric(self, options: Options) -> Options:
+        """Loss is per token, so trials with different tokenizers are ranked by bits per byte."""
+        if options.metric != "val/loss" or not self._tokenizers_differ():
+            return options
+        reason = "The trials' tokenizers differ, and loss is per token, so it can't compare them."
+        plan = Plan.of(self.maker.example)
+        if not plan.objective.causal or plan.unknown_metric(_PER_BYTE):
+            log.warning(reason)
+        elif options.metric_is_given:
+            log.warning(f"{reason} Try: --metric {_PER_BYTE}")
+        else:
+            log.info(f"{reason} They are ranked by {_PER_BYTE}.")
+            return dataclasses.replace(options, metric=_PER_BYTE)
+        return options
+
+    def _tokenizers_differ(self) -> bool:
+        """A swept model counts too, as a pretrained one brings its tokenizer."""
+        if not any(is_under(key, ["tokenizer", "model"]) for key in self.space.axes):
+            return False
+        tokenizers = [self.maker.config(point).tree["tokenizer"] for point in self.space.extremes()]
+        return any(each != tokenizers[0] for each in tokenizers)
 
     def _next(self) -> Trial | None:
         if len(self.trials) >= self.total:
@@ -149,23 +176,19 @@ class Sweep:
         write_json(self.folder / "sweep.json", record)
 
     def _write_results(self) -> None:
-        from treadle_tools.reports.page import Ranking, write_page
+        from treadle_tools.reports.page import write_page
         from treadle_tools.reports.summary import Summary
+        from treadle_tools.sweeps import ranking
 
         if not (found := self.results()):
             return
-        metric = self.options.metric
+        metric, axes = self.options.metric, self.space.axes
         write_text(self.folder / "results.csv", results.to_csv(found, metric))
-        ranking = Ranking(
-            metric=metric,
-            rows=results.table(found, metric),
-            best=self.best_command(found),
-            logarithmic={
-                k for k, a in self.space.axes.items() if isinstance(a, Interval) and a.log
-            },
-        )
-        runs = [Summary.read(r.folder.path) for r in found if r.folder and r.folder.exists()]
-        write_page(self.folder / "report.html", self.folder.name, runs, ranking)
+        logarithmic = {key for key, axis in axes.items() if isinstance(axis, Interval) and axis.log}
+        paths = [trial.folder.path for trial in found if trial.folder and trial.folder.exists()]
+        opening = ranking.section(found, metric, self.best_command(found), logarithmic, paths)
+        runs = [Summary.read(path) for path in paths]
+        write_page(self.folder / "report.html", self.folder.name, runs, opening)
 
 
 def _count(space: Space, options: Options) -> int:
@@ -175,8 +198,9 @@ def _count(space: Space, options: Options) -> int:
             "For a key that takes a list, write [a,b],[c,d] or choice(a,b)."
         )
     if options.method == "grid":
-        for key in (key for key, axis in space.axes.items() if isinstance(axis, Interval)):
-            raise Refused(f"{key}: a grid can't cover an interval. Add --method random or tpe.")
+        for key, axis in space.axes.items():
+            if isinstance(axis, Interval):
+                raise Refused(f"{key}: a grid can't cover an interval. Add --method random or tpe.")
         if options.trials is not None:
             raise Refused("--trials: a grid runs every combination. Add --method random or tpe.")
     wanted = space.size if options.method == "grid" else options.trials or DEFAULT_TRIALS

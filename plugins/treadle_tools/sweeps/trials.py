@@ -15,6 +15,7 @@ from treadle.config.tree import import_path
 from treadle.console import log
 from treadle.errors import Refused
 from treadle.job.job import Job
+from treadle.plan.plan import Plan
 from treadle.store.folder import RunFolder
 from treadle_tools.preflight import checks
 from treadle_tools.sweeps.options import Options
@@ -68,6 +69,8 @@ class TrialMaker:
             facts["seed"] = options.seed
         if options.prunes or options.method == "tpe":
             facts["goal"] = [options.metric, options.mode, options.prunes]
+        if self.space.pairs:
+            facts["pairs"] = sorted(map(sorted, self.space.pairs))
         facts["within"] = sorted(
             line for line in self.space.fixed if is_under(line.lstrip("+~").split("=")[0], swept)
         )
@@ -76,8 +79,9 @@ class TrialMaker:
 
     def make(self, point: Point) -> Trial:
         """A trial whose settings pass preflight."""
+        config = self.config(point)
         try:
-            job = Job(self._config(point))
+            job = Job(config)
             self._check(job)
         except Refused as error:
             raise _naming(point, error) from None
@@ -101,9 +105,12 @@ class TrialMaker:
         except Refused as error:
             raise _naming(trial.point, error) from None
 
-    def _config(self, point: Point) -> Config:
+    def config(self, point: Point) -> Config:
         lines = [*self.space.overrides(point), *self.extra, "run.dir=null"]
-        config = Config.resolve(self.recipe, lines)
+        try:
+            config = Config.resolve(self.recipe, lines)
+        except Refused as error:
+            raise _naming(point, error) from None
         run, name = config.tree["run"], config.dir.name
         # These don't change a run's hash, yet each of their values is a trial.
         operational = [key for key in point if is_operational(config.tree, key)]
@@ -150,6 +157,16 @@ class TrialMaker:
                 if all(finding.level != "error" for finding in checks.run(plan)):
                     return share
         return count
+
+
+def with_size(result: TrialResult, plan: Plan) -> TrialResult:
+    """FLOPs = the model's FLOPs for a token, forward and backward, × the tokens trained on."""
+    if plan.codec is None and result.folder and result.folder.prepared():
+        plan = Plan.open(result.folder)  # Only a fitted tokenizer knows the size of its vocabulary.
+    per_token = plan.network.structure.flops_per_token or 6 * plan.parameter_count
+    steps = result.step or plan.steps
+    flops = float(per_token * steps * plan.step_tokens) if steps else None
+    return dataclasses.replace(result, parameters=plan.parameter_count, flops=flops)
 
 
 def distinct(trials: Sequence[Trial]) -> list[Trial]:

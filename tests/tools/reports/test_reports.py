@@ -1,16 +1,22 @@
 import json
+import os
 import random
 import re
 import shutil
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
+import yaml
+from rich.cells import cell_len
 
 import tiny
 from commands_here import treadle
 from treadle import RunFolder
 from treadle.testing import run
-from treadle_tools.reports import charts
+from treadle_tools.reports import charts, scanning
+from treadle_tools.reports.curves import Curve, Place, read_curves
+from treadle_tools.reports.summary import Summary
 
 MARKUP = "</pre><script>alert(1)</script><img src=x>&amp;\"'"
 
@@ -40,7 +46,7 @@ def replace_in(file, old, new):
 def test_runs_lists_what_differs(root):
     found = listed(root)
     assert found["b"]["settings"] == {"optimizer.lr": 0.01, "train.log_every": 2}
-    assert found["b"]["best_loss"] == min(tiny.series(RunFolder(root / "b"), "val/loss"))
+    assert found["b"]["best_loss"] == min(tiny.series(RunFolder(root / "b"), "val/loss")[1:])
     assert re.search(r"b +done +10/10 +5\.\d{4} +optimizer.lr=0.01 ", treadle("runs").out)
 
 
@@ -116,11 +122,104 @@ def test_text_stays_text_in_the_page(root, tmp_path):
 
 def test_any_curve_is_drawn_within_its_frame_with_its_extremes():
     chance = random.Random(0)
-    for _ in range(100):
+    for _ in range(60):
         scale, offset = 10 ** chance.uniform(-12, 12), chance.choice([0, 0, -0.5, 1e10])
-        count = chance.choice([2, 3, 1500])
-        points = [(n, (chance.random() ** 9 + offset) * scale) for n in range(count)]
-        drawn = re.search(r'points="(.*?)"', charts.lines("", [charts.Series("", "", points)]))[1]
-        pairs = [tuple(map(float, pair.split(","))) for pair in drawn.split()]
-        assert len(pairs) <= 402 and all(0 <= x <= 520 and 0 <= y <= 290 for x, y in pairs)
-        assert max(points, key=lambda point: point[1]) in charts._thin(points)
+        values = [
+            (chance.random() ** 9 + offset) * scale for _ in range(chance.choice([2, 3, 700]))
+        ]
+        values[1] *= chance.choice([0, 1])
+        curve = Curve(50)
+        for step, value in enumerate(values):
+            curve.add(Place(step, step * 128, step / 7), value)
+        kept = [point.value for point in curve.points()]
+        assert {min(values), max(values)} <= {*kept} and kept[-1] == values[-1]
+        drawn = charts.lines("", [charts.Line("", "", curve.points(), curve.smoothed())])
+        paths = re.findall(r'points="(.*?)"', drawn)
+        assert len(paths) >= 3
+        for path in paths:
+            pairs = [tuple(map(float, pair.split(","))) for pair in path.split()]
+            assert len(pairs) <= 102 and all(0 <= x <= 520 and 0 <= y <= 290 for x, y in pairs)
+
+
+def test_smoothing_removes_noise_and_keeps_a_trend():
+    curve = Curve(200)
+    for step in range(3000):
+        curve.add(Place(step, 0, 0), step / 100 + (-1) ** step)
+    assert len(curve.smoothed()) > 100
+    assert all(p.value == pytest.approx(p.place.step / 100, abs=0.05) for p in curve.smoothed())
+
+
+def test_tokens_and_time_follow_from_the_rows(root):
+    written = [
+        {"step": 0, "train/tokens": 0, "loss": 3},
+        {"step": 2, "train/tokens": 256, "perf/tokens_per_s": 128, "loss": 2},
+        {"step": 3, "loss": 2},
+        {"step": 4, "train/tokens": 512, "perf/tokens_per_s": 32, "loss": 1},
+    ]
+    (root / "a/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in written))
+    places = [point.place for point in read_curves(Summary.read(root / "a"), 50)["loss"].points()]
+    assert places == [(0, 0, 0), (2, 256, 2), (3, 384, 2), (4, 512, 10)]
+
+
+def test_the_scan_agrees_with_parsing_every_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "_BLOCK", 300)
+    chance, folder = random.Random(0), RunFolder(tmp_path)
+    for _ in range(100):
+        lines = []
+        for step in range(40):
+            value = chance.choice([chance.uniform(-1, 9)] * 6 + [float("nan"), -float("inf"), "x"])
+            line = json.dumps({"step": step, chance.choice(["val/loss", "val/loss/a"]): value})
+            lines.append(line[: chance.randrange(len(line))] if chance.random() < 0.1 else line)
+        folder.metrics_file.write_text("\n".join(lines) + chance.choice(["", "\n"]))
+        rows = folder.metrics()
+        losses = [row.get("val/loss") for row in rows if row["step"] > 3]
+        finite = [loss for loss in losses if isinstance(loss, float) and abs(loss) < 10]
+        assert scanning.lowest(folder.metrics_file, "val/loss", 3) == min(finite, default=None)
+        assert scanning.last_step(folder.metrics_file) == rows[-1]["step"]
+
+
+def test_the_loss_before_training_is_never_the_best(root):
+    rows = [{"step": 0, "val/loss": 1.0}, {"step": 5, "val/loss": 3.0, "train/loss": 0.5}]
+    (root / "a/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (root / "b/metrics.jsonl").write_text(json.dumps(rows[0]) + "\n")
+    assert [run["best_loss"] for run in listed(root).values()] == [3.0, None]
+
+
+def test_a_long_run_is_not_held_in_memory(root):
+    row = '{"step": %d, "train/loss": 2.5, "note": "' + "x" * 2000 + '"}\n'
+    (root / "a/metrics.jsonl").write_text("".join(row % step for step in range(1, 8001)))
+    tracemalloc.start()
+    assert listed(root)["a"]["step"] == 8000
+    treadle("report", root / "a", "-o", root / "page.html")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (root / "a/metrics.jsonl").stat().st_size / 4
+
+
+@pytest.mark.parametrize("columns", [40, 80, 200])
+def test_runs_fits_the_terminal_and_shows_what_sets_a_run_apart(root, monkeypatch, columns):
+    monkeypatch.chdir(root)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    other = shutil.copytree(root / "a", root / "芯片") / "config.yaml"
+    config = yaml.safe_load(other.read_text())
+    config["recipe"]["name"] = "other"
+    config["model"] |= {"layers": 9, "width": 9, "heads": 9, "kv_heads": 9, "ffn": 9}
+    config["data"] |= {"tokens": 9, "held_out_tokens": 9}
+    other.write_text(yaml.safe_dump(config))
+    child = shutil.copytree(root / "a", root / "child") / "config.yaml"
+    replace_in(child, "parent: null", f"parent: {root / 'a'}")
+    replace_in(child, "  steps: 10\n", "  steps: 20\n")
+    shown = treadle("runs", root).out
+    assert max(map(cell_len, shown.splitlines())) <= columns
+    assert re.search(r"\nchild .*\s+run.parent=a\s+train.steps=20\s", shown)
+    assert re.search(r"\nb .*\s+optimizer.lr=0.01\s+train.steps=10\s+train.log_every=2\s", shown)
+
+
+def test_report_replaces_no_pipe_and_no_link(root):
+    os.mkfifo(root / "pipe")
+    assert "not a regular file" in treadle("report", root, "-o", root / "pipe", expect=2).err
+    assert (root / "pipe").is_fifo()
+    (root / "page.html").touch()
+    (root / "latest.html").symlink_to("page.html")
+    treadle("report", root, "-o", root / "latest.html")
+    assert (root / "latest.html").is_symlink() and "<svg" in (root / "page.html").read_text()

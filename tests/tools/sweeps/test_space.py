@@ -6,7 +6,7 @@ import tiny
 from treadle import Refused
 from treadle_tools.sweeps import search
 from treadle_tools.sweeps.options import Options
-from treadle_tools.sweeps.results import Result
+from treadle_tools.sweeps.results import TrialResult
 from treadle_tools.sweeps.slots import Slots
 from treadle_tools.sweeps.space import Interval, Space
 
@@ -98,7 +98,7 @@ def test_tpe_moves_toward_the_goal(mode):
     box, past = space("optimizer.lr=interval(0,1)", "optimizer=adamw,muon"), []
     for _ in range(30):
         point = search.tpe_point(box, Options(method="tpe", mode=mode), 30, past)
-        past.append(Result(point, None, "done", float(point["optimizer.lr"])))
+        past.append(TrialResult(point, None, "done", float(point["optimizer.lr"])))
     late = sum(result.value for result in past[-10:]) / 10
     assert late < 0.25 if mode == "min" else late > 0.75
 

@@ -14,8 +14,12 @@ from treadle import Config, Hardware, RunFolder
 from treadle.testing import spawn
 from treadle_tools.sweeps.options import Options
 from treadle_tools.sweeps.results import TrialResult, to_csv
+from treadle_tools.sweeps.search import random_point, tpe_point
+from treadle_tools.sweeps.space import Space
 from treadle_tools.sweeps.sweep import Sweep
 from wandb_files import offline_run
+
+PAIR = "--pair=model.width,model.layers"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -154,12 +158,51 @@ def test_tpe_prunes_and_grows_without_repeating(tmp_path):
         (["optimizer.lr=1,2", "train.eval_tokens=0"], "no metric"),
         (["run.seed=range(0,1001)"], "--allow-large"),
         (["optimizer.lr=interval(0,1)"], "--method random"),
+        (["model.width=32,64", "model.layers=1,2,3", PAIR], "model.layers has 3"),
+        (["model.width=32,64", "model.layers=1", PAIR], "model.layers isn't given several"),
+        (["model.width=32,64", "model.layers=interval(1,4)", PAIR], "has an interval"),
+        (["model.width=32,64", "model.layers=1,2", PAIR, PAIR], "named twice"),
+        (["model.width=32,64", "--pair=model.width"], "two or more"),
         (["optimizer.lr=1"], "nothing to sweep"),
     ],
 )
 def test_bad_sweeps_write_nothing(tmp_path, arguments, words):
     assert words in sweep(*arguments, expect=2).err
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("method", ["grid", "random", "tpe"])
+def test_paired_values_stay_together(method):
+    lines = ["model.width=32,64,96", "optimizer.lr=1,2", "model.layers=1,1,2"]
+    space, past = Space.parse(tiny.recipe, lines, [["model.width", "model.layers"]]), []
+    while len(past) < space.size:
+        point = {
+            "grid": lambda: space.grid()[len(past)],
+            "random": lambda: random_point(space, 0, len(past), [r.settings for r in past]),
+            "tpe": lambda: tpe_point(space, Options(), 6, past),
+        }[method]()
+        past.append(TrialResult(point, None, "done", value=len(past)))
+    assert sorted(" ".join(result.settings.values()) for result in past) == [
+        *("32 1 1", "32 2 1", "64 1 1", "64 2 1", "96 1 2", "96 2 2")
+    ]
+    assert {"model.width": "96", "optimizer.lr": "1", "model.layers": "1"} not in space
+
+
+def test_a_ladder_shows_sizes_and_ranks_tokenizers_by_bits_per_byte():
+    ladder = ["model.width=32,64", "train.steps=2,4", "tokenizer=bytes,bpe"]
+    ladder += ["--pair=model.width,train.steps,tokenizer", "data=text", "data.split=80,20"]
+    ladder += [f"data.paths={Path(json.__file__).parent}/*.py"]
+    found = sweep(*ladder).json
+    assert found["metric"] == "val/bits_per_byte" and len(found["trials"]) == 2
+    for trial in found["trials"]:
+        run = RunFolder(Path(trial["run"]))
+        assert trial["value"] == tiny.series(run, "val/bits_per_byte")[-1]
+        assert trial["parameters"] == sum(t.numel() for t in tiny.final_weights(run).values())
+        usual = 6 * trial["parameters"] * tiny.series(run, "train/tokens")[-1]
+        assert usual / 3 < trial["flops"] < usual * 1.2
+    assert "<figcaption>FLOPs" in Path(found["sweep"], "report.html").read_text()
+    asked = sweep(*ladder, "--metric=val/loss", "--dry-run")
+    assert asked.json["metric"] == "val/loss" and "Try: --metric val/bits_per_byte" in asked.err
 
 
 def test_random_search_is_repeatable_and_a_dry_run_writes_nothing(tmp_path):
