@@ -50,7 +50,13 @@ if TYPE_CHECKING:
     from treadle.redaction import is_url, without_secrets
     from treadle.store.checkpoints.catalog import Checkpoints, SavedCheckpoint
     from treadle.store.folder import RunFolder
+    from treadle_tools.api.check import CheckResult, check
+    from treadle_tools.api.evaluate import EvalResult, Scores, evaluate
+    from treadle_tools.api.export import ExportResult, export
+    from treadle_tools.api.generate import GenerateResult, generate
+    from treadle_tools.api.sweep import SweepResult, sweep
     from treadle_tools.doctor.examination import Examination
+    from treadle_tools.sweeps.results import TrialResult
 
 _HOMES = {
     "treadle.config.recipe": "Recipe conf",
@@ -80,66 +86,26 @@ _HOMES = {
     "treadle.redaction": "is_url without_secrets",
     "treadle.store.checkpoints.catalog": "Checkpoints SavedCheckpoint",
     "treadle.store.folder": "RunFolder",
+    "treadle_tools.api.check": "CheckResult check",
+    "treadle_tools.api.evaluate": "EvalResult Scores evaluate",
+    "treadle_tools.api.export": "ExportResult export",
+    "treadle_tools.api.generate": "GenerateResult generate",
+    "treadle_tools.api.sweep": "SweepResult sweep",
     "treadle_tools.doctor.examination": "Examination",
+    "treadle_tools.sweeps.results": "TrialResult",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "API_VERSION",
-    "Adapter",
-    "Callback",
-    "Checkpoints",
-    "Codec",
-    "Component",
-    "Config",
-    "Context",
-    "Dataset",
-    "Engine",
-    "Examination",
-    "Example",
-    "Failed",
-    "Finding",
-    "FitSample",
-    "Hardware",
-    "Job",
-    "Launcher",
-    "Layout",
-    "LocalPath",
-    "Model",
-    "Objective",
-    "Operational",
-    "Optimizer",
-    "PathOrName",
-    "Plan",
-    "Prepared",
-    "Recipe",
-    "Refused",
-    "Run",
-    "RunFolder",
-    "Sample",
-    "Samples",
-    "SavedCheckpoint",
-    "Schedule",
-    "SpecialIds",
-    "Split",
-    "Stage",
-    "StepLoss",
-    "StoreInfo",
-    "Strategy",
-    "Supervisor",
-    "Tokenizer",
-    "Train",
-    "TreadleError",
-    "Update",
-    "Updater",
-    "Weights",
-    "Window",
-    "Workspace",
-    "conf",
-    "did_you_mean",
-    "import_extra",
-    "is_url",
-    "train",
+    "API_VERSION", "Adapter", "Callback", "CheckResult", "Checkpoints", "Codec", "Component",
+    "Config", "Context", "Dataset", "Engine", "EvalResult", "Examination", "Example",
+    "ExportResult", "Failed", "Finding", "FitSample", "GenerateResult", "Hardware", "Job",
+    "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational", "Optimizer",
+    "PathOrName", "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples",
+    "SavedCheckpoint", "Schedule", "Scores", "SpecialIds", "Split", "Stage", "StepLoss",
+    "StoreInfo", "Strategy", "Supervisor", "SweepResult", "Tokenizer", "Train", "TreadleError",
+    "TrialResult", "Update", "Updater", "Weights", "Window", "Workspace", "check", "conf",
+    "did_you_mean", "evaluate", "export", "generate", "import_extra", "is_url", "sweep", "train",
     "without_secrets",
 ]  # fmt: skip
 
