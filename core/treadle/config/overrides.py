@@ -1,7 +1,6 @@
 """Applies overrides in Hydra's grammar. The type of the key decides how its value is read."""
 
 import functools
-import inspect
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from hydra.errors import HydraException
 from treadle.config import registry
 from treadle.config.schema import REQUIRED, Type, signature_of
 from treadle.config.settings import LENGTH_KEYS
+from treadle.config.suggestions import section_for, translated, unknown_section, unknown_setting
 from treadle.config.tree import PLUGIN, SLOTS, Node, plain, target_of
 from treadle.contracts.component import Mark
 from treadle.errors import Refused, did_you_mean
@@ -67,15 +67,16 @@ class Override:
         match = _FORM.fullmatch(line)
         if line.startswith("-"):
             word = line.lstrip("-").partition("=")[0].replace("-", "_")
-            hint = "" if "." in word else f" {_suggest_section(word)}"
-            raise Refused(f"No option {line}: see --help. Settings are written KEY=VALUE.{hint}")
+            hint = section_for(word) or translated(word)
+            advice = f"see --help. Settings are written KEY=VALUE. {hint}"
+            raise Refused(f"No option {line}: {advice}".rstrip())
         if not match or (match[3] is None and match[1] != "~"):
             raise Refused(f"'{line}' is not an override. Write KEY=VALUE, as in train.steps=100.")
         path = tuple(match[2].split("."))
         if match[2] in SLOTS and not SLOTS[match[2]].kind and match[1] != "~":
             raise Refused(f"{match[2]} is a section, not a key. Write {match[2]}.KEY=VALUE.")
         if path[0] not in SLOTS:
-            raise Refused(f"{match[2]}: no such key. {_suggest_section(path[0])}")
+            raise unknown_section(match[2])
         return cls(path, None if match[1] == "~" else match[3])
 
     @property
@@ -118,7 +119,7 @@ def find(tree: Node, path: tuple[str, ...]) -> tuple[Any, Any, Type]:
         if target := target_of(holder, expected):
             signature = signature_of(target)
             if not signature.accepts(part):
-                raise unknown_setting(key, target)
+                raise unknown_setting(key, target, holder, ".".join(path))
             expected = signature.type_of(part)
             default = signature.settings[part].default if part in signature.settings else REQUIRED
         elif isinstance(holder, list) and part.isdigit() and int(part) < len(holder):
@@ -128,14 +129,6 @@ def find(tree: Node, path: tuple[str, ...]) -> tuple[Any, Any, Type]:
         else:
             raise Refused(f"{key}: no such key, because {above} is {holder!r}.")
     return holder, name, expected
-
-
-def unknown_setting(key: str, target: Any) -> Refused:
-    name, known = key.rpartition(".")[2], signature_of(target).settings
-    hint = did_you_mean(name, known) if known else "It has none."
-    if name in inspect.get_annotations(target) and "__dataclass_fields__" not in vars(target):
-        hint = "To make its fields settings, put @dataclass(kw_only=True) above the class."
-    return Refused(f"{key}: {target.__name__} has no setting '{name}'. {hint}")
 
 
 def read(text: str, expected: Type, key: str) -> Any:
@@ -203,19 +196,6 @@ def _drop(holder: Any, name: Any, override: Override) -> None:
         del holder[name]
     elif override.path[0] == "callbacks" and len(override.path) == 2:
         raise Refused(f"~{override.key}: no such callback. {did_you_mean(name, holder)}")
-
-
-def _suggest_section(word: str) -> str:
-    for section in ("train", "run"):
-        record = SLOTS[section].record
-        if record and word in signature_of(record).settings:
-            return f"Did you mean '{section}.{word}'?"
-    for slot in SLOTS:
-        if SLOTS[slot].kind:
-            default = plain(registry.default_for(slot, {}), SLOTS[slot], None, slot)
-            if (target := target_of(default, SLOTS[slot])) and signature_of(target).accepts(word):
-                return f"Did you mean '{slot}.{word}'?"
-    return did_you_mean(word, SLOTS)
 
 
 @functools.cache

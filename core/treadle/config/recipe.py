@@ -16,7 +16,19 @@ from treadle.config import overrides as grammar
 from treadle.config import registry
 from treadle.config.schema import signature_of
 from treadle.config.settings import Run, Train
-from treadle.config.tree import ORIGIN, PLUGIN, SLOTS, TARGET, UNCALLED, Node, plain
+from treadle.config.suggestions import translated
+from treadle.config.tree import (
+    ORIGIN,
+    PLUGIN,
+    SLOTS,
+    TARGET,
+    UNCALLED,
+    Node,
+    dataclass_entries,
+    is_node,
+    plain,
+    settings_in,
+)
 from treadle.contracts.callback import Callback
 from treadle.contracts.dataset import Dataset
 from treadle.contracts.launcher import Launcher
@@ -46,7 +58,7 @@ def conf(target: Callable[P, T]) -> Callable[P, T]:
         signature = signature_of(target)
         for name in settings:
             if not signature.accepts(name):
-                hint = did_you_mean(name, signature.settings)
+                hint = translated(name) or did_you_mean(name, signature.settings)
                 raise Refused(f"{target.__name__} has no setting '{name}'. {hint}")
         settings |= dict(zip(signature.settings, args, strict=False))
         config = cast(Any, builds)(target, **settings)
@@ -57,7 +69,7 @@ def conf(target: Callable[P, T]) -> Callable[P, T]:
     return configure
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Recipe:
     """A run, as a choice for each slot: `conf(X)(...)`, any `builds(...)`, or a plugin's name."""
 
@@ -89,16 +101,24 @@ class Recipe:
         object.__setattr__(self, "_origins", origins)
         object.__setattr__(self, "_module", sys.modules.get(frame.f_globals.get("__name__", "")))
 
+    def __repr__(self) -> str:
+        lines = []
+        for name in (each.name for each in dataclasses.fields(self) if each.repr):
+            if value := getattr(self, name):
+                lines.append(f"    {name}={_readable(value)},\n")
+        return f"Recipe(\n{''.join(lines)})"
+
     def replace(self, **slots: Any) -> Recipe:
         """A copy with whole slots replaced."""
         return dataclasses.replace(self, **slots)
 
-    def override(self, *overrides: str) -> Recipe:
-        """A copy with overrides applied, as on the command line: `"optimizer.lr=1e-4"`."""
-        if not all(isinstance(line, str) for line in overrides):
+    def override(self, *overrides: str | Mapping[str, Any]) -> Recipe:
+        """A copy with overrides applied: `"optimizer.lr=1e-4"`, or `{"optimizer.lr": 1e-4}`."""
+        if not all(isinstance(each, str | Mapping) for each in overrides):
             raise Refused("override() takes strings, one by one: recipe.override(*lines).")
-        changed = {grammar.Override.parse(line).path[0] for line in overrides}
-        tree = to_tree(self, overrides, _folder_of(_calling_frame()))
+        lines = [line for each in overrides for line in grammar.as_lines(each)]
+        changed = {grammar.Override.parse(line).path[0] for line in lines}
+        tree = to_tree(self, lines, _folder_of(_calling_frame()))
         dropped = dict.fromkeys(registry.default_for("callbacks", tree))
         tree["callbacks"] = dropped | tree["callbacks"]
         for section, record in (("train", Train), ("run", Run)):
@@ -141,6 +161,24 @@ def _callbacks(given: Any, defaults: Node, folder: Path) -> Node:
         if named.setdefault(name, node) is not node:
             raise Refused(f"callbacks: two are called '{name}'. Name them in a dict instead.")
     return merged | named
+
+
+def _readable(value: Any) -> str:
+    """A slot's value as a call with the settings that it was given: `Text(split=(90, 10))`."""
+    if isinstance(value, Train | Run):
+        given = {k: v for k, v in vars(value).items() if v != getattr(type(value), k)}
+        value = {TARGET: type(value).__name__, **given}
+    elif dataclasses.is_dataclass(value) and hasattr(value, TARGET):
+        value = dataclass_entries(value)
+    if is_node(value):
+        name = value.get(PLUGIN, "").removeprefix("treadle:") or value[TARGET].rpartition(".")[2]
+        settings = (f"{key}={_readable(child)}" for key, child in settings_in(value).items())
+        return f"{name}({', '.join(settings)})"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_readable(v)}" for key, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_readable, value)) + "]"
+    return repr(value)
 
 
 def _calling_frame() -> FrameType:

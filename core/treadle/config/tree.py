@@ -126,14 +126,20 @@ def import_path(target: Any) -> str:
     )
 
 
-def _from_dataclass(value: Any, expected: Type, folder: Path | None, key: str) -> Any:
-    """`value` is a hydra-zen config, an instance of one, or an object that is its own config."""
+def dataclass_entries(value: Any) -> Node:
+    """The fields of a dataclass or of an instance, as far as they have values."""
     entries = {}
     for field in dataclasses.fields(value):
         if hasattr(value, field.name) and (field.init or field.name.startswith("_")):
             entries[field.name] = getattr(value, field.name)
         elif field.init and field.default_factory is not dataclasses.MISSING:
             entries[field.name] = field.default_factory()
+    return entries
+
+
+def _from_dataclass(value: Any, expected: Type, folder: Path | None, key: str) -> Any:
+    """`value` is a hydra-zen config, an instance of one, or an object that is its own config."""
+    entries = dataclass_entries(value)
     if TARGET not in entries and type(value) is not expected.record:
         entries[TARGET] = import_path(value if isinstance(value, type) else type(value))
     if entries.get(TARGET) == "hydra_zen.funcs.get_obj":
