@@ -65,6 +65,11 @@ class Context:
         return self._state.finished
 
     @property
+    def skipped(self) -> list[range]:
+        """The samples that `skip_samples` has left out of this run so far."""
+        return [range(skip.start, skip.stop) for skip in self._state.skips]
+
+    @property
     def rank(self) -> int:
         return self.fabric.global_rank
 

@@ -5,7 +5,17 @@ from treadle_plugins.callbacks.early_stop import EarlyStop
 from treadle_plugins.callbacks.profiler import Profiler
 from treadle_plugins.callbacks.progress import Progress
 from treadle_plugins.callbacks.samples import Samples
+from treadle_plugins.callbacks.spikes import Spikes
 from treadle_plugins.callbacks.tensorboard import TensorBoard
 from treadle_plugins.callbacks.wandb import WandB
 
-__all__ = ["Checkpoint", "EarlyStop", "Profiler", "Progress", "Samples", "TensorBoard", "WandB"]
+__all__ = [
+    "Checkpoint",
+    "EarlyStop",
+    "Profiler",
+    "Progress",
+    "Samples",
+    "Spikes",
+    "TensorBoard",
+    "WandB",
+]

@@ -1,18 +1,31 @@
 """When to save, and which checkpoints to keep."""
 
+import logging
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from treadle import Callback, Context, Finding, Plan
+from treadle import Callback, Context, Finding, Plan, SavedCheckpoint, StepLoss
+from treadle_plugins.callbacks.spike_detector import SpikeDetector
+from treadle_plugins.callbacks.spikes import Spikes
+
+log = logging.getLogger("treadle")
+
+_LASTING = 5
+"""For how many steps the loss must stay high before it is worth a warning."""
 
 
 @dataclass(kw_only=True)
 class Checkpoint(Callback):
-    """Saves by steps, by minutes, at each new best and at the end. The newest is always kept."""
+    """Saves by steps, by minutes, at each new best and at the end. The newest is always kept.
+
+    While the loss is far above where it was, it warns, and keeps a checkpoint from before.
+    """
 
     every: Annotated[int, Field(ge=0)] | None = None
     """Steps between saves."""
@@ -47,19 +60,48 @@ class Checkpoint(Callback):
                 self._best = sorted([*self._best, badness])[: self.keep_best]
                 self._request(ctx)
 
+    def on_losses(self, ctx: Context, losses: Sequence[StepLoss]) -> None:
+        for each in losses:
+            if not math.isfinite(each.loss):
+                return  # The run ends, and says why.
+            self._detector.observe(each.step, each.loss)
+            if (first := self._detector.first) is not None and each.step - first + 1 == _LASTING:
+                self._warn(ctx, f"has jumped from {self._detector.level:.3f} to {each.loss:,.3f}")
+
     def on_end(self, ctx: Context) -> None:
+        if (first := self._detector.first) is not None and first < ctx.step:
+            self._warn(ctx, f"jumped from {self._detector.level:.3f}, and never came back")
         self._request(ctx)
 
     def on_checkpoint(self, ctx: Context) -> None:
         if not ctx.is_main or self.keep_last is None:
             return
         best = ctx.folder.checkpoints.ranked(self.metric, self.mode)[: self.keep_best]
+        steps = [callback.needs_checkpoint_by() for callback in ctx.plan.callbacks.values()]
+        needed = [_newest_by(ctx, step) for step in steps if step is not None]
         for checkpoint in ctx.folder.checkpoints.list()[: -max(1, self.keep_last)]:
             ctx.check_writable()
+            if checkpoint in needed:
+                continue
             if checkpoint not in best:
                 checkpoint.delete(later=True)
             elif self.best_weights_only:
                 checkpoint.drop_state()
+
+    def needs_checkpoint_by(self) -> int | None:
+        # A step's loss is that of the weights from the step before, which may be the bad ones.
+        return None if self._detector.first is None else self._detector.first - 2
+
+    def checkpoints_held(self, plan: Plan) -> int:
+        if self.keep_last is None:
+            return math.ceil(plan.steps / self.every) if self.every and plan.steps else 3
+        return max(1, self.keep_last) + self.keep_best + 1  # One is written before another goes.
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._detector.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._detector.load_state_dict(state)
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         key = plan.key_of(self)
@@ -71,9 +113,31 @@ class Checkpoint(Callback):
         if self.keep_best and (problem := plan.unknown_metric(self.metric)):
             yield Finding("error", f"{key}.metric", problem)
 
+    @cached_property
+    def _detector(self) -> SpikeDetector:
+        return SpikeDetector()
+
+    def _warn(self, ctx: Context, what: str) -> None:
+        step = self.needs_checkpoint_by()
+        others = (c for c in ctx.plan.callbacks.values() if c is not self)
+        if not ctx.is_main or step is None or any(isinstance(c, Spikes) for c in others):
+            return
+        advice = "Try a lower optimizer.lr, or +callbacks.spikes=spikes to skip bad batches"
+        if (kept := _newest_by(ctx, step)) and kept.step <= step:
+            branching = ctx.plan.config.branching(kept.step)
+            advice += f". Step {kept.step} is kept: to go on from there, also add {branching}"
+        log.warning(f"At step {self._detector.first} the loss {what}. {advice}")
+
     def _request(self, ctx: Context) -> None:
         self._saved_at = time.monotonic()
         ctx.request_save()
 
     def _badness(self, value: float) -> float:
         return value if self.mode == "min" else -value
+
+
+def _newest_by(ctx: Context, step: int) -> SavedCheckpoint | None:
+    """The newest checkpoint that can be resumed from `step` or earlier, or else the oldest."""
+    whole = [c for c in ctx.folder.checkpoints.list() if (c.path / "state.json").exists()]
+    earlier = [checkpoint for checkpoint in whole if checkpoint.step <= step]
+    return earlier[-1] if earlier else next(iter(whole), None)

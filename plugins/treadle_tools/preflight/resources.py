@@ -84,14 +84,9 @@ def host(plan: Plan) -> Iterator[Finding]:
 
 
 def checkpoints_held(plan: Plan) -> int:
-    """The most on disk at once, by the callbacks' settings. One is written before another goes."""
-    for callback in plan.callbacks.values():
-        if hasattr(callback, "keep_last"):
-            every, best = getattr(callback, "every", None), getattr(callback, "keep_best", 0)
-            if callback.keep_last is None:
-                return -(-plan.steps // every) if every and plan.steps else 3
-            return int(max(1, callback.keep_last) + best + 1)
-    return 1
+    """The most on disk at once."""
+    counts = (callback.checkpoints_held(plan) for callback in plan.callbacks.values())
+    return next((count for count in counts if count is not None), 1)
 
 
 def free_disk(plan: Plan) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.contracts.callback import Callback
+from treadle.store import skips
 from treadle.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class StopReplay(Callback):
 
     def on_start(self, ctx: Context) -> None:
         self._expected = results_by_step(RunFolder(Path(self.original))) if ctx.is_main else {}
+        for skip in skips.read(Path(self.original)):
+            ctx.skip_samples(range(skip.start, skip.stop), skip.reason)
 
     def on_step_end(self, ctx: Context) -> None:
         if ctx.step >= self.step:
