@@ -44,7 +44,14 @@ def test_a_new_package_passes_the_kit_and_trains(kind, installed, tmp_path, caps
     run = RunFolder(tmp_path / "run")
     losses = [row["val/loss"] for row in run.metrics() if "val/loss" in row]
     assert run.state() == "done" and losses[-1] < losses[0]
-    assert kind == "recipe" or f"my-{kind}:my_{kind}" in (run.path / "config.yaml").read_text()
+    if kind == "stage":
+        assert run.status()["stages"] == ["train", "my_stage"]
+        assert json.loads((run.path / "my_stage.json").read_text())["norm.weight"] > 0
+    elif kind == "command":
+        printed = shell().must("treadle my_command run", tmp_path, installed / "site")
+        assert f"{min(losses):.4f} at step 8" in printed
+    elif kind != "recipe":
+        assert f"my-{kind}:my_{kind}" in (run.path / "config.yaml").read_text()
 
 
 def test_new_packages_are_tidy(projects):
