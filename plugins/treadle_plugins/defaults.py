@@ -23,4 +23,9 @@ def default_for(slot: str, tree: dict[str, Any]) -> Any:
         return {"_plugin_": "treadle:hf", "path": model["pretrained"], **revision}
     if slot == "objective" and model.get("_plugin_") in ("bert", "treadle:bert"):
         return "treadle:mlm"
+    if slot == "objective" and (tree.get("data") or {}).get("_plugin_") in (
+        "pairs",
+        "treadle:pairs",
+    ):
+        return "treadle:dpo"
     return f"treadle:{_NAMES[slot]}"

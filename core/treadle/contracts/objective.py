@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from treadle.contracts.dataset import Sample, Window
+    from treadle.contracts.model import Model
     from treadle.contracts.tokenizer import Codec
     from treadle.nn import Batch, Head
 
@@ -54,3 +55,25 @@ class Objective(Component, ABC):
     def loss(self, head: Head, hidden: Tensor, batch: Batch) -> Tensor:
         """The weighted loss summed over the batch, as a scalar."""
         return head.cross_entropy(hidden, batch.targets, batch.weights)
+
+    def terms(self, head: Head, hidden: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """`loss`, and values to log. They are weighted sums too, and are divided as the loss is."""
+        return self.loss(head, hidden, batch), {}
+
+    def metric_names(self) -> Collection[str]:
+        """The names in `terms`. They are logged as `train/NAME` and `val/NAME`."""
+        return ()
+
+    def frozen_models(self) -> Mapping[str, Model | None]:
+        """Models to consult but not train, by name. None is the run's own, as it was at its start.
+
+        They get this run's tokenizer and strategy, and run without gradients or dropout.
+        """
+        return {}
+
+    def read_frozen(self, name: str, head: Head, hidden: Tensor, batch: Batch) -> Any:
+        """What the loss needs of a frozen model's pass, and will find in `batch.frozen[name]`.
+
+        That of a whole step is held at once. Another model's `head` may be kept; the run's own not.
+        """
+        return hidden

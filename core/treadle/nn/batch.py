@@ -29,6 +29,8 @@ class Batch:
     """(sequences,): 1, or 0 for a sequence that only pads the batch."""
     segments: Tensor | None = None
     extras: Mapping[str, Tensor] = field(default_factory=dict)
+    frozen: Mapping[str, Any] = field(default_factory=dict)
+    """What `Objective.read_frozen` gave on this rank, by model."""
     target_scale: float = 1.0
     """One over the step's total of target weights."""
     sequence_scale: float = 1.0

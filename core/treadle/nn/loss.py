@@ -15,7 +15,7 @@ that turns this into dz is applied to the matmuls' narrow side, which saves a pa
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,6 +59,14 @@ class Head:
             torch.is_grad_enabled(),
         )  # fmt: skip
         return loss
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each target's log-probability in fp32, with gradients. Pass all positions, or some."""
+        hidden = self.transform(hidden).flatten(0, -2)
+        found: Tensor = _LogProbs.apply(  # type: ignore[no-untyped-call]
+            hidden, self.weight, self.bias, targets.flatten(), replace(self, sink=None)
+        )
+        return found.view(targets.shape)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """All `vocab_size` logits in fp32, for losses of your own."""
@@ -150,6 +158,41 @@ class _FusedLoss(torch.autograd.Function):
         if not ctx.uses_sink:  # The sink told the forward pass what `upstream` would be.
             gradients = [None if grad is None else grad * upstream for grad in gradients]
         return (*gradients, None, None, None, None)
+
+
+class _LogProbs(torch.autograd.Function):
+    """Their gradient is that of the cross-entropy whose weights are minus the upstream gradient.
+
+    So the backward pass is the fused loss, which makes the logits again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.head = head
+        ranks = head.split.group.size() if head.split else 1
+        chunk_size = chunk_rows(len(hidden), head.vocab_size // ranks, hidden.device.type)
+        buffer = hidden.new_empty(min(chunk_size, len(hidden)), len(weight))
+        losses = torch.empty_like(targets, dtype=torch.float32)
+        for first in range(0, len(hidden), chunk_size):
+            chunk = slice(first, first + chunk_size)
+            errors = buffer[: len(hidden[chunk])]
+            losses[chunk], _ = _fill_errors(errors, hidden[chunk], targets[chunk], head)
+        return -losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, targets = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        leaves = [
+            t if t is None else t.detach().requires_grad_(needs[i]) for i, t in enumerate(inputs)
+        ]
+        with torch.enable_grad():
+            loss = _FusedLoss.apply(*leaves, targets, -upstream, ctx.head, True)  # type: ignore[no-untyped-call]
+        loss.backward()
+        return (*(None if leaf is None else leaf.grad for leaf in leaves), None, None)
 
 
 def _fill_errors(out: Tensor, hidden: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:

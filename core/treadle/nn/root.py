@@ -30,13 +30,15 @@ class Root(nn.Module):
         """Set to have the head's weight gradient added here, and not passed through autograd."""
         self.head_class: type[Head] = Head
         """What the objective is given. A subclass can do the head's matmuls in its own way."""
+        self.instead_of_loss: Callable[[Head, Tensor, Batch], None] | None = None
+        """Set by the loop, for a pass that only reads the hidden states."""
 
     def forward(
         self, batch: Batch, read: Callable[[Head, Tensor], Tensor] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """This rank's share of the step's loss, to call `backward` on, and of the batch's totals.
 
-        The totals are `loss`, summed over targets, and each auxiliary value, summed over
+        The totals are the objective's, summed over targets, and each auxiliary value, summed over
         sequences. With `read`, the first result is instead `read(head, hidden)`.
         """
         output = self.network(batch)
@@ -44,7 +46,8 @@ class Root(nn.Module):
         copies = self.split.group.size() if self.split else 1
         scale = batch.target_scale / copies
         # An objective with a loss of its own may rescale it, so its gradient isn't known yet.
-        known = type(self.objective).loss is Objective.loss and self.head_gradient is not None
+        kind = type(self.objective)
+        known = kind.loss is Objective.loss and kind.terms is Objective.terms
         layer, make_weight = self.network.head_layer, self.network.structure.head_weight
         head = self.head_class(
             weight=make_weight(layer) if make_weight else layer.weight,
@@ -57,8 +60,12 @@ class Root(nn.Module):
         )
         if read is not None:
             return read(head, hidden), {}
-        loss = self.objective.loss(head, hidden, batch)
-        totals, share = {"loss": loss.detach() / copies}, loss * scale
+        if self.instead_of_loss is not None:
+            self.instead_of_loss(head, hidden, batch)
+            return hidden.new_zeros(()), {}
+        loss, metrics = self.objective.terms(head, hidden, batch)
+        totals = {name: sum_.detach() / copies for name, sum_ in {"loss": loss, **metrics}.items()}
+        share = loss * scale
         for name, values in {**output.losses, **output.metrics}.items():
             if values.shape != batch.real.shape:
                 raise ValueError(f"'{name}' must have one value a sequence, not {values.shape}")

@@ -59,11 +59,11 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     ranks_sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
     saved_frozen = 0 if plan.unsaved else _frozen_bytes(plan.network, plan)
     return Memory(
-        weights=int(_weights(plan)),
+        weights=int(_weights(plan) + _frozen_models(plan)),
         gradients=int(_gradients(plan)),
         optimizer=int(trained * _share_of_state(plan) * plan.optimizer.state_bytes),
-        activations=int(kept),
-        workspace=int(max(_loss(plan, tokens), backward)),
+        activations=int(kept + _frozen_states(plan)),
+        workspace=int(max(_loss(plan, tokens), backward, _frozen_pass(plan, tokens))),
         available=int(plan.hardware.memory * USABLE / ranks_sharing),
         checkpoint=int(trained * (_master(plan) + plan.optimizer.state_bytes) + saved_frozen),
     )
@@ -120,6 +120,29 @@ def _weights(plan: Plan) -> float:
     elif _working(plan) != _master(plan):
         copies = _trained(network) * _working(plan) / (layout.tp * layout.stages)
     return stored * _share_of_state(plan) + copies
+
+
+def _frozen_models(plan: Plan) -> float:
+    """The weights that the objective consults: other models', and this one's starting values."""
+    others = sum(_weights(other) for other in plan.frozen_plans.values())
+    if not plan.keeps_start:
+        return others
+    return others + _trained(plan.network) * _master(plan) * _share_of_state(plan)
+
+
+def _frozen_states(plan: Plan) -> float:
+    """Other models' hidden states, which are kept for all of a step's micro-batches."""
+    widths = [other.network.head_layer.in_features for other in plan.frozen_plans.values()]
+    return sum(widths) * plan.rank_batch * plan.train.seq_len / plan.layout.cp * _working(plan)
+
+
+def _frozen_pass(plan: Plan, tokens: float) -> float:
+    """The most that one block of another model needs, or the two models' logits side by side."""
+    needs = [0.0]
+    for other in plan.frozen_plans.values():
+        values = max((saved_per_token(block, other, "none") for block in _blocks(other)), default=0)
+        needs += [values * tokens * _working(plan), _loss(plan, tokens) + _loss(other, tokens)]
+    return max(needs)
 
 
 def _gradients(plan: Plan) -> float:

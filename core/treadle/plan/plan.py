@@ -58,6 +58,8 @@ class Plan:
     """What preflight plans with when the tokenizer can't be read."""
     assumed_network: Network | None = None
     """Another plan's `network`, where it would be the same and is slow to build again."""
+    is_frozen: bool = False
+    """Whether this is one of another plan's `frozen_plans`."""
 
     @classmethod
     def of(cls, config: Config, **known: Any) -> Plan:
@@ -154,7 +156,22 @@ class Plan:
         if adapted and self.adapter is not None:
             with torch.device("meta"):
                 self.adapter.attach(network, self.model)
-        return network
+        return network.requires_grad_(False) if self.is_frozen else network
+
+    @cached_property
+    def frozen_plans(self) -> Mapping[str, Plan]:
+        """For each other model that the objective consults, this plan with that model instead."""
+        models = {} if self.is_frozen else self.objective.frozen_models()
+        return {
+            name: self.replace(model=model, is_frozen=True, assumed_network=None)
+            for name, model in models.items()
+            if model is not None
+        }
+
+    @property
+    def keeps_start(self) -> bool:
+        """Whether the objective consults the run's own starting model."""
+        return not self.is_frozen and None in self.objective.frozen_models().values()
 
     @cached_property
     def unsaved(self) -> frozenset[str]:
@@ -229,6 +246,7 @@ class Plan:
     def unknown_metric(self, name: str) -> str | None:
         """Why this run won't record a metric called `name`, or None if it may."""
         own = ("loss", "grad_norm", "lr", "tokens", *self.network.structure.metrics)
+        own += tuple(self.objective.metric_names())
         known = {f"train/{metric}" for metric in own}
         known |= {"perf/tokens_per_s", "perf/mfu", "perf/peak_gib"}
         known |= {metric for hooks in self.callbacks.values() for metric in hooks.metric_names()}
@@ -236,8 +254,8 @@ class Plan:
             sources = (
                 self.samples("validation").sources() if self.prepared else [name.split("/")[-1]]
             )
-            for metric in ("val/loss", "val/bits_per_byte"):
-                known |= {metric, *(f"{metric}/{source}" for source in sources)}
+            for metric in ("loss", "bits_per_byte", *self.objective.metric_names()):
+                known |= {f"val/{metric}", *(f"val/{metric}/{source}" for source in sources)}
         return (
             None if name in known else f"no metric is called '{name}'. {did_you_mean(name, known)}"
         )

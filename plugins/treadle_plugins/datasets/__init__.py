@@ -1,9 +1,11 @@
 """The built-in datasets."""
 
 from treadle_plugins.datasets.blend import Blend
+from treadle_plugins.datasets.chats.chat import Chat
+from treadle_plugins.datasets.chats.pairs import Pairs
 from treadle_plugins.datasets.hub import Hub
 from treadle_plugins.datasets.megatron import Megatron
 from treadle_plugins.datasets.synthetic import Synthetic
 from treadle_plugins.datasets.text import Text
 
-__all__ = ["Blend", "Hub", "Megatron", "Synthetic", "Text"]
+__all__ = ["Blend", "Chat", "Hub", "Megatron", "Pairs", "Synthetic", "Text"]

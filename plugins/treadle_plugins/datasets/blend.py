@@ -104,6 +104,12 @@ class Blend(Dataset):
         key = digest([sample.key for sample in samples])
         return FitSample(key, lambda: chain.from_iterable(each.documents() for each in samples))
 
+    def adapt(self, codec: Codec) -> Codec:
+        for name in sorted(self.sources):
+            with _within(name):
+                codec = self.sources[name].adapt(codec)
+        return codec
+
     def prepare(self, codec: Codec, workspace: Workspace) -> Prepared:
         shares = self._shares()
         parts = {}
