@@ -6,15 +6,14 @@ are kept, and they change places with the current ones for a pass without gradie
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.contracts.model import Weights
 from treadle.contracts.strategy import Engine
-from treadle.loop import weights
+from treadle.loop import origin, weights
 from treadle.nn import Batch, Head, Root
 from treadle.plan.plan import Plan
 
@@ -33,16 +32,17 @@ class FrozenModels:
             given = other.model.starting_weights(other.network, other.codec)
             weights.fill(self._models[name][0], other.network, plan.run.seed, given)
 
-    def remember_start(self, starting: Weights) -> None:
-        """Needed if `Plan.keeps_start`. What `starting` lacks is drawn from the seed."""
-        network = self._plan.network
+    def remember_start(self, parent: Mapping[str, Any] | None) -> None:
+        """Read the run's starting values, if they are needed. `parent` is from `origin.pin`."""
+        plan, network = self._plan, self._plan.network
+        if not plan.keeps_start or self._start:
+            return
+        starting = origin.starting_weights(plan, origin.pinned_parent(plan, parent))
         declared = network.named_tensors()
         for name, shard in weights.shards_of(self._engine).items():
             if declared[name].requires_grad or name in self._engine.buffers:
                 if (whole := starting(name)) is None:
-                    whole = weights.initial_tensor(
-                        network, name, declared[name], self._plan.run.seed
-                    )
+                    whole = weights.initial_tensor(network, name, declared[name], plan.run.seed)
                 self._start[name] = torch.empty_like(shard.local).copy_(shard.cut(whole))
 
     def annotate(self, batches: Sequence[Batch]) -> Sequence[Batch]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from treadle.contracts.optimizer import Update
 from treadle.loop.feed import Share
+from treadle.loop.frozen_models import FrozenModels
 from treadle.loop.state import TrainState
 from treadle.loop.weights import derive_seed
 from treadle.ranks.peers import Peers
@@ -25,13 +26,13 @@ class StepResult:
     loss: Tensor
     """The mean over the step's targets, on all ranks. NaN if the step was skipped."""
     grad_norm: Tensor
-    totals: Mapping[str, Tensor]
-    """This rank's share of each other value that the model or objective sums over sequences."""
+    means: Mapping[str, Tensor]
+    """This rank's share of the mean of each other value from the model or the objective."""
 
 
 class Stepper:
-    def __init__(self, state: TrainState, peers: Peers) -> None:
-        self._state, self._peers = state, peers
+    def __init__(self, state: TrainState, peers: Peers, frozen: FrozenModels) -> None:
+        self._state, self._peers, self._frozen = state, peers, frozen
         self._has_diverged = torch.zeros((), dtype=torch.bool, device=peers.fabric.device)
 
     def step(self, share: Share) -> StepResult:
@@ -39,7 +40,8 @@ class Stepper:
         seed_generators(plan.run.seed, state.step, self._peers)
         per_target, per_sequence = 1 / (share.targets or 1), 1 / plan.train.global_batch
         scales = {"target_scale": per_target, "sequence_scale": per_sequence}
-        totals = dict(engine.forward_backward([batch.replace(**scales) for batch in share.batches]))
+        batches = self._frozen.annotate([batch.replace(**scales) for batch in share.batches])
+        totals = dict(engine.forward_backward(batches))
         gradients = engine.gradients()
 
         loss, norm = self._sum_over_ranks(totals.pop("loss"), gradients)
@@ -60,7 +62,9 @@ class Stepper:
         state.updater.step(update)
         engine.weights_updated(update.copies.keys())
         mean_loss = torch.where(skip, torch.nan, loss * per_target)
-        return StepResult(state.step, share.samples, lr, mean_loss, norm, totals)
+        by_target = plan.objective.metric_names()
+        means = {k: v * (per_target if k in by_target else per_sequence) for k, v in totals.items()}
+        return StepResult(state.step, share.samples, lr, mean_loss, norm, means)
 
     def _sum_over_ranks(
         self, loss: Tensor, gradients: Mapping[str, Tensor]

@@ -11,16 +11,19 @@ import torch
 
 from treadle.console import log
 from treadle.contracts.callback import StepLoss
+from treadle.contracts.strategy import Engine
 from treadle.errors import Failed
 from treadle.loop import weights
 from treadle.loop.context import Context, RollBack, call_hooks
 from treadle.loop.evaluation import evaluate
 from treadle.loop.feed import Feed, Unreadable
+from treadle.loop.frozen_models import FrozenModels
 from treadle.loop.meter import Meter
 from treadle.loop.restore import restore
 from treadle.loop.saver import Saver
 from treadle.loop.state import Rank, TrainState
 from treadle.loop.step import Stepper, StepResult, seed_generators, squared_norm
+from treadle.nn import Root
 from treadle.plan import manifest
 from treadle.plan.plan import Plan
 from treadle.ranks import signals
@@ -39,8 +42,14 @@ class _Agreed:
 
 class Trainer:
     def __init__(self, plan: Plan, rank: Rank) -> None:
-        engine, root = weights.build_engine(plan, rank.peers.fabric)
-        root.register_forward_hook(lambda *_: rank.watchdog.beat())
+        def build(plan: Plan) -> tuple[Engine, Root]:
+            engine, root = weights.build_engine(plan, rank.peers.fabric)
+            root.register_forward_hook(lambda *_: rank.watchdog.beat())
+            return engine, root
+
+        engine, root = build(plan)
+        with rank.watchdog.unhurried():
+            self._frozen = FrozenModels(plan, engine, root, build)
         self.rank, self.peers = rank, rank.peers
         self.state = TrainState(plan, engine)
         self.saver = Saver(self.state, rank, lambda: call_hooks(self.ctx, "on_checkpoint"))
@@ -66,6 +75,7 @@ class Trainer:
         try:
             with self.rank.watchdog.unhurried():
                 resumed = restore(self.state, self.rank)
+                self._frozen.remember_start(self.state.parent)
                 self._begin()
             if not resumed and not self._agree().signal:
                 self._validate()
@@ -87,7 +97,7 @@ class Trainer:
         state, plan, first_step = self.state, self.state.plan, self.state.step
         if stopped_by := self._agree().signal:
             return stopped_by
-        stepper = Stepper(state, self.peers)
+        stepper = Stepper(state, self.peers, self._frozen)
         feed = Feed(plan, plan.samples("train"), plan.run.seed, state.engine.data_rank, self.peers)
         try:
             if state.owes_validation:
@@ -160,13 +170,12 @@ class Trainer:
         state, latest = self.state, self._latest
         if latest is None or "train/loss" in state.metrics:
             return
-        totals: Counter[str] = Counter()
-        for own in self.peers.gather({name: float(t) for name, t in latest.totals.items()}):
-            totals.update(own)
-        per_sequence = 1 / state.plan.train.global_batch
+        means: Counter[str] = Counter()
+        for own in self.peers.gather({name: float(t) for name, t in latest.means.items()}):
+            means.update(own)
         figures = {
             "train/loss": float(latest.loss),
-            **{f"train/{name}": total * per_sequence for name, total in totals.items()},
+            **{f"train/{name}": mean for name, mean in means.items()},
             "train/grad_norm": float(latest.grad_norm),
             "train/lr": latest.lr,
             "train/tokens": state.tokens,
@@ -178,7 +187,15 @@ class Trainer:
         if tokens == 0 or not len(self._validation):
             return
         state.owes_validation = True
-        found = evaluate(state.plan, state.engine, self.peers, self._validation, tokens, "val")
+        found = evaluate(
+            state.plan,
+            state.engine,
+            self.peers,
+            self._validation,
+            tokens,
+            "val",
+            self._frozen.annotate,
+        )
         state.owes_validation = False
         if not math.isfinite(found.get("val/loss", 0)):
             raise self._diverged("The validation loss at", state.step)

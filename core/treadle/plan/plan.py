@@ -168,6 +168,18 @@ class Plan:
             if model is not None
         }
 
+    def prepare_frozen(self) -> dict[str, str]:
+        """Download the weights of `frozen_plans`, and return their fingerprints by name."""
+        assert self.codec is not None
+        found = {}
+        for name, other in self.frozen_plans.items():
+            try:
+                found[name] = other.model.prepare(self.codec) or ""
+            except Refused as error:
+                cause = str(error).removeprefix("model.pretrained: ")
+                raise Refused(f"objective.{name}: {cause}") from None
+        return found
+
     @property
     def keeps_start(self) -> bool:
         """Whether the objective consults the run's own starting model."""

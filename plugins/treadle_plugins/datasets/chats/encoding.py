@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -80,8 +80,8 @@ class ChatEncoder:
             same = [found for found in self._markers.finditer(text) if found.group() == last]
             if len(same) >= (count := prompt.count(last)):
                 here, there = markers[-1].end(), same[count - 1].end()
-        shared = len(commonprefix([prompt[here:], text[there:]]))
-        header_start = len(commonprefix([prompt, self._template.render(before, tools)]))
+        shared = _shared_length(prompt[here:], text[there:])
+        header_start = _shared_length(prompt, self._template.render(before, tools))
         if here + shared < header_start:
             fault = f"the chat template leaves it unclear where message {len(before) + 1} begins"
             raise BadChat(fault, _UNFIT, _OTHER_TEMPLATE)
@@ -164,8 +164,13 @@ def _any_of(tokens: list[str] | tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
+def _shared_length(first: str, second: str) -> int:
+    """How many characters both begin with."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+
+
 def _refuse_omissions(messages: list[Message], text: str) -> None:
-    """Some templates pass over roles that they don't know, and the reply then follows from nothing."""
+    """Some templates pass over roles that they don't know, so a reply would follow from nothing."""
     for number, message in enumerate(messages, 1):
         if message["role"] in ("system", "tool"):
             word = _WORD.search(message["content"])
