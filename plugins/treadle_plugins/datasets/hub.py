@@ -11,6 +11,7 @@ from pydantic import Field
 
 from treadle import Finding, PathOrName, Workspace
 from treadle.data import DocumentDataset, Part
+from treadle_plugins.datasets import earlier
 from treadle_plugins.datasets.fields import CHOOSE_FIELD, texts_in
 from treadle_plugins.datasets.files import key_of
 from treadle_plugins.datasets.hub_source import HubSource
@@ -49,6 +50,8 @@ class Hub(DocumentDataset):
         return self._source().findings(plan, key_of(self, plan), partial(texts_in, self.field))
 
     def parts(self, workspace: Workspace) -> Sequence[Part]:
+        if workspace.earlier:
+            return earlier.hub_parts(self._source(), workspace.cache)
         return self._source().parts(workspace, partial(texts_in, self.field))
 
     def _source(self) -> HubSource:

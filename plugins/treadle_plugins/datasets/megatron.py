@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from treadle import (
     Codec,
@@ -28,16 +21,13 @@ from treadle import (
     Window,
     Workspace,
 )
-from treadle.data import SPLITS, Joined, Packed, Progress, Ratios, Splitter, digest, drafted, locked
-from treadle_plugins.datasets.files import File, Selection, find, key_of
+from treadle.data import Ratios, Splitter
+from treadle_plugins.datasets.files import Selection, find, key_of, printable
 from treadle_plugins.datasets.megatron_index import Pair
+from treadle_plugins.datasets.token_index import default_splitter, gathered, indexed, opened
 
 if TYPE_CHECKING:
     from treadle import Plan
-
-_FORMAT = 1
-_BLOCK_DOCUMENTS = 2**16
-_BLOCK_TOKENS = 2**24
 
 
 @dataclass(kw_only=True)
@@ -85,164 +75,29 @@ class Megatron(Dataset):
 
     def prepare(self, codec: Codec, workspace: Workspace) -> Prepared:
         pairs = self._pairs()
-        splitter = Splitter.of(self.split) if self.split else _default_splitter(pairs)
+        if not workspace.earlier:
+            for pair in pairs:
+                pair.confirm_whole()
         shard, shards = workspace.shard or (0, 1)
-        records = [_indexed(pair, splitter, workspace.cache) for pair in pairs[shard::shards]]
-        for record in records:
-            if record["lowest"] < 0 or record["highest"] >= codec.size:
-                raise Refused(
-                    f"tokenizer: {record['bin']} holds ids from {record['lowest']} to "
-                    f"{record['highest']}, but the tokenizer has {codec.size:,}. Name the one that "
-                    "made the file: tokenizer=hf tokenizer.path=FOLDER_OR_HUB_NAME"
-                )
-        return Prepared(
-            fingerprint=digest(codec.fingerprint(), [(r["content"], r["tokens"]) for r in records]),
-            details={"pairs": records, "tokenizer": codec.fingerprint()},
-            notes=tuple(_notes(records, codec)),
+        splitter, own = self._splitter(pairs), pairs[shard::shards]
+        records = [indexed(pair, splitter, workspace.cache) for pair in own]
+        return gathered(
+            records, codec, _unlisted(own, [sum(r["tokens"].values()) for r in records])
         )
+
+    def _splitter(self, pairs: Sequence[Pair]) -> Splitter:
+        if self.split:
+            return Splitter.of(self.split)
+        many = sum(pair.count for pair in pairs) > Splitter.FEW_DOCUMENTS
+        return Splitter.default(None) if many else default_splitter(pairs)
 
     def open(
         self, prepared: Prepared, codec: Codec, split: Split, window: Window, seed: int
     ) -> Samples:
-        if prepared.details["tokenizer"] != codec.fingerprint():
-            raise Refused("tokenizer: the data was prepared for another tokenizer.")
-        streams = [_Selected(record, split) for record in prepared.details["pairs"]]
-        return Packed(Joined(streams), codec, window, seed)
+        return opened(prepared, codec, split, window, seed)
 
 
-def _notes(records: list[dict[str, Any]], codec: Codec) -> Iterator[str]:
-    totals = (f"{sum(record['tokens'][split] for record in records):,} {split}" for split in SPLITS)
-    yield f"Tokens in the .bin files: {', '.join(totals)}."
-    for record in records:
-        if codec.special.end is not None and record["usual_end"] not in (None, codec.special.end):
-            yield (
-                f"The documents of {record['bin']} don't end with the tokenizer's end token "
-                f"({codec.special.end}): they lack one, or another tokenizer made them."
-            )
-
-
-def _documents(pair: Pair) -> Iterator[tuple[int, int, NDArray[np.uint32]]]:
-    """Each document's position, hash and ids. The hash doesn't depend on the type of the file."""
-    for first in range(0, pair.documents, _BLOCK_DOCUMENTS):
-        edges = pair.edges(first, min(first + _BLOCK_DOCUMENTS, pair.documents)).tolist()
-        origin, block = 0, np.empty(0, "<u4")
-        for start, stop in pairwise(edges):
-            if stop > origin + len(block):
-                end = min(max(start + _BLOCK_TOKENS, stop), edges[-1])
-                origin, block = start, pair.read(start, end).astype("<u4")
-            if stop > start:
-                ids = block[start - origin : stop - origin]
-                yield start, xxhash.xxh3_64_intdigest(ids.data), ids
-
-
-def _default_splitter(pairs: list[Pair]) -> Splitter:
-    if sum(pair.documents for pair in pairs) > Splitter.FEW_DOCUMENTS:
-        return Splitter.default(None)
-    sizes: Counter[int] = Counter()
-    for pair in pairs:
-        for _, hashed, ids in _documents(pair):
-            sizes[hashed] += len(ids)
-    return Splitter.default(sizes)
-
-
-def _indexed(pair: Pair, splitter: Splitter, cache: Path) -> dict[str, Any]:
-    files = [File.at(pair.tokens), File.at(pair.index)]
-    key = digest(_FORMAT, [file.signature for file in files], splitter.key())
-    folder = (cache / "megatron" / key).absolute()
-    if not folder.is_dir():
-        with locked(folder, f"indexing {pair.tokens.name}"):
-            if not folder.is_dir():
-                with drafted(folder, key) as draft:
-                    _write_index(pair, splitter, draft)
-                    for file in files:
-                        file.confirm_unchanged()
-    record: dict[str, Any] = json.loads((folder / "index.json").read_bytes())
-    return record | {"folder": str(folder), "bin": str(pair.tokens), "bytes": files[0].size}
-
-
-def _write_index(pair: Pair, splitter: Splitter, folder: Path) -> None:
-    """For each split, where its documents lie in the `.bin` and where they come in the split."""
-    tokens, documents = dict.fromkeys(SPLITS, 0), dict.fromkeys(SPLITS, 0)
-    content = xxhash.xxh3_128()
-    ends: Counter[int] = Counter()
-    width = np.dtype(pair.dtype).itemsize
-    total = pair.tokens.stat().st_size
-    with ExitStack() as stack:
-        progress = stack.enter_context(Progress(f"Indexing {pair.tokens.name}", total))
-        sinks = {
-            name: stack.enter_context((folder / name).open("wb"))
-            for split in SPLITS
-            for name in (f"{split}.sources", f"{split}.offsets")
-        }
-        lowest = highest = 0
-        for start in range(0, total // width, _BLOCK_TOKENS):
-            block = pair.read(start, min(start + _BLOCK_TOKENS, total // width))
-            lowest, highest = min(lowest, int(block.min())), max(highest, int(block.max()))
-        for start, hashed, ids in _documents(pair):
-            held = len(ids) // 20 if splitter.cut else 0
-            stretches = [(splitter.split_of(hashed), start, len(ids) - held)]
-            if held:
-                stretches.append(("validation", start + len(ids) - held, held))
-            for split, position, length in stretches:
-                sinks[f"{split}.sources"].write(position.to_bytes(8, "little"))
-                sinks[f"{split}.offsets"].write(tokens[split].to_bytes(8, "little"))
-                tokens[split] += length
-                documents[split] += 1
-            content.update(hashed.to_bytes(8, "little"))
-            ends[int(ids[-1])] += 1
-            progress.update(start * width)
-        for split in SPLITS:
-            sinks[f"{split}.offsets"].write(tokens[split].to_bytes(8, "little"))
-    record = {
-        "format": _FORMAT,
-        "dtype": pair.dtype,
-        "tokens": tokens,
-        "documents": documents,
-        "lowest": lowest,
-        "highest": highest,
-        "usual_end": max(ends, key=ends.__getitem__, default=None),
-        "content": content.hexdigest(),
-    }
-    (folder / "index.json").write_text(json.dumps(record))
-
-
-class _Selected:
-    """The documents of one pair that belong to a split, end to end."""
-
-    def __init__(self, record: dict[str, Any], split: Split) -> None:
-        self.record = record
-        self.split = split
-
-    def __len__(self) -> int:
-        return int(self.record["tokens"][self.split])
-
-    def read(self, start: int, stop: int) -> tuple[NDArray[np.integer[Any]], NDArray[np.int64]]:
-        tokens, sources, offsets = _mapped(self)
-        first, last = int(offsets.searchsorted(start, "right")) - 1, int(offsets.searchsorted(stop))
-        edges = offsets[first : last + 1]
-        shifts = (sources[first:last] - edges[:-1]).tolist()
-        runs = [
-            tokens[max(low, start) + shift : min(high, stop) + shift]
-            for shift, (low, high) in zip(shifts, pairwise(edges.tolist()), strict=True)
-        ]
-        return np.concatenate(runs), edges[int(edges[0] < start) : -1] - start
-
-
-@lru_cache(maxsize=32)  # Each map holds a file descriptor.
-def _mapped(stream: _Selected) -> list[NDArray[Any]]:
-    record = stream.record
-    size = 8 * record["documents"][stream.split]
-    arrays = []
-    for path, dtype, expected in (
-        (Path(record["bin"]), record["dtype"], record["bytes"]),
-        (Path(record["folder"], f"{stream.split}.sources"), "<i8", size),
-        (Path(record["folder"], f"{stream.split}.offsets"), "<i8", size + 8),
-    ):
-        if not path.is_file() or path.stat().st_size != expected:
-            raise Refused(
-                f"{path} is missing, or has changed since it was prepared. Delete "
-                f"{record['folder']} and run the command again."
-            )
-        count = expected // np.dtype(dtype).itemsize
-        arrays.append(np.asarray(np.memmap(path, dtype, "r", shape=(count,))))
-    return arrays
+def _unlisted(pairs: Sequence[Pair], used: Sequence[int]) -> Iterator[str]:
+    for pair, count in zip(pairs, used, strict=True):
+        if rest := pair.tokens.stat().st_size // np.dtype(pair.dtype).itemsize - count:
+            yield f"Skipped tokens of {printable(pair.tokens)} that its .idx doesn't list: {rest:,}."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from treadle import Finding, LocalPath, Split, Workspace
 from treadle.data import DocumentDataset, Part, Splitter
+from treadle_plugins.datasets import earlier
 from treadle_plugins.datasets.corpus import Corpus, text_bytes
 from treadle_plugins.datasets.decoding import Encodings
 from treadle_plugins.datasets.downloads import is_url
@@ -77,6 +78,8 @@ class Text(DocumentDataset):
         return {"data": (1.0, tokens[None] * train, held_out)}
 
     def parts(self, workspace: Workspace) -> Sequence[Part]:
+        if workspace.earlier:
+            return earlier.text_parts(self._corpus(), workspace.cache)
         return self._corpus().parts(workspace, partial(texts_in, self.field))
 
     def _corpus(self) -> Corpus:

@@ -9,7 +9,7 @@ import pytest
 from corpora import prepare
 from treadle import Refused, Window
 from treadle.data import SPLITS
-from treadle_plugins.datasets import Megatron, megatron
+from treadle_plugins.datasets import Megatron, megatron_index
 from treadle_plugins.tokenizers import BPE
 
 CHANCE = random.Random(0)
@@ -48,8 +48,8 @@ def test_a_sorted_corpus_splits_evenly_however_it_is_stored(tmp_path, monkeypatc
     parts = splits(one, tmp_path / "cache")
     assert sorted(ids for part in parts for ids in part) == sorted(DOCUMENTS)
     assert all(0.35 < np.mean([ids[0] for ids in part]) < 0.65 for part in parts)
-    monkeypatch.setattr(megatron, "_BLOCK_DOCUMENTS", 7)
-    monkeypatch.setattr(megatron, "_BLOCK_TOKENS", 10)
+    monkeypatch.setattr(megatron_index, "_BLOCK_DOCUMENTS", 7)
+    monkeypatch.setattr(megatron_index, "_BLOCK_TOKENS", 10)
     (tmp_path / "two").mkdir()
     write_pair(tmp_path / "two" / "a", [*DOCUMENTS[:150], []], 4, "<i4")
     write_pair(tmp_path / "two" / "b", DOCUMENTS[150:], 5, "<i8")
@@ -97,3 +97,20 @@ def test_a_tokenizer_that_fits_is_refused_and_one_that_seems_wrong_is_noted(tmp_
     with pytest.raises(Refused, match="already tokenized"):
         prepare(dataset, tmp_path, BPE())
     assert "another tokenizer" in prepare(dataset, tmp_path)[1].notes[1]
+
+
+def test_an_index_that_leaves_tokens_out_is_refused_or_counted(tmp_path):
+    prefix = write_pair(tmp_path / "a", DOCUMENTS)
+    with (tmp_path / "a.bin").open("ab") as tokens:
+        tokens.write(bytes(14))
+    dataset = Megatron(paths=[prefix])
+    assert prepare(dataset, tmp_path / "cache")[1].notes[-1].endswith("doesn't list: 7.")
+    with (tmp_path / "a.idx").open("r+b") as index:
+        index.seek(26)
+        index.write(struct.pack("<Q", 21))
+    with pytest.raises(
+        Refused, match=r"a\.idx: its documents cover sequences 0 to 40, but it has 800"
+    ):
+        prepare(dataset, tmp_path / "cache")
+    earlier = prepare(dataset, tmp_path / "cache", earlier=True)[1]
+    assert sum(earlier.details["pairs"][0]["documents"].values()) == 20
