@@ -9,11 +9,11 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle import Finding, Refused, RunFolder, Split, Workspace
+from treadle import Finding, Refused, RunFolder, Split, Workspace, is_url
 from treadle.data import Part, Skipped, digest, remembered
 from treadle_plugins.datasets import saved_datasets
 from treadle_plugins.datasets.decoding import declared_for
-from treadle_plugins.datasets.downloads import download, file_system, is_url
+from treadle_plugins.datasets.downloads import download, file_system
 from treadle_plugins.datasets.files import ARCHIVE_SUFFIXES, File, Selection, rekeyed, survey
 from treadle_plugins.datasets.listing import Listing
 from treadle_plugins.datasets.reader import VERSION, Reader

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from treadle import Failed, Refused, import_extra
+from treadle import Failed, Refused, import_extra, without_secrets
 from treadle.data import Progress, digest, locked
 from treadle_plugins.datasets.answers import keep_answer, kept_answer, warn_of_kept
 from treadle_plugins.datasets.files import BLOCK, File, LeftOut, Selection, printable
@@ -19,26 +19,15 @@ T = TypeVar("T")
 
 RETRY_SECONDS: tuple[float, ...] = (0.5, 2, 8, 20)
 
-_URL = re.compile(r"(\w+::)*[a-z][\w+.-]*://", re.IGNORECASE)
-_SECRETS = re.compile(r"(?<=://)[^/]*@|[?&][^=&]*(sig|token|key|x-amz|x-goog|expires)[^&]*", re.I)
 _VERSION_FIELDS = (
     "etag", "md5hash", "content-md5", "digest", "blob_id", "generation", "last-modified",
     "lastmodified", "last_modified", "mtime", "updated", "created",
 )  # fmt: skip
 
 
-def is_url(source: str) -> bool:
-    return bool(_URL.match(source))
-
-
 def _shown(text: str) -> str:
-    """Without the passwords and signatures that URLs carry."""
-    return printable(re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*", "", text))
-
-
-def without_secrets(url: str) -> str:
-    """What stays the same when a password or a signature is renewed."""
-    return _SECRETS.sub("", url)
+    """Without any query, since a secret in one may have a name that nobody would guess."""
+    return printable(re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "", without_secrets(text)))
 
 
 def file_system(url: str, key: str) -> tuple[Any, str]:

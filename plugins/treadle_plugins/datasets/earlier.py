@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from treadle import Refused, Split
+from treadle import Refused, Split, is_url
 from treadle.data import Part, digest, remembered
 from treadle_plugins.datasets.corpus import Corpus, content_of, divided
-from treadle_plugins.datasets.downloads import download, is_url
+from treadle_plugins.datasets.downloads import download
 from treadle_plugins.datasets.files import File, Selection, survey
 from treadle_plugins.datasets.hub_source import HubSource
 from treadle_plugins.datasets.streams import Extent, suffix_of

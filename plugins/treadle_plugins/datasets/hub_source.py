@@ -19,7 +19,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from treadle import Failed, Finding, Refused, Split, Workspace, did_you_mean, import_extra
+from treadle import Failed, Finding, Refused, Split, Workspace, did_you_mean, import_extra, is_url
 from treadle.data import Part, Skipped, digest, remembered
 from treadle_plugins.datasets import saved_datasets
 from treadle_plugins.datasets.answers import keep_answer, kept_answer, warn_of_kept
@@ -68,6 +68,9 @@ class HubSource:
         if not self.path:
             example = f"{key}.path=HuggingFaceFW/fineweb-edu {key}.subset=sample-10BT"
             yield Finding("error", f"{key}.path", "needs a hub name or a folder.", example)
+        elif is_url(self.path):
+            message = "takes a name on the hub, such as HuggingFaceFW/fineweb-edu, and not a URL."
+            yield Finding("error", f"{key}.path", f"{message} For a file's URL, use data=text.")
         elif is_local(self.path) and not Path(self.path).is_dir():
             yield Finding("error", f"{key}.path", f"there is no folder {self.path}.")
         if importlib.util.find_spec("datasets") is None:

@@ -20,6 +20,7 @@ from treadle import (
     Split,
     Window,
     Workspace,
+    is_url,
 )
 from treadle.data import Ratios, Splitter
 from treadle_plugins.datasets.files import Selection, find, key_of, printable
@@ -66,6 +67,8 @@ class Megatron(Dataset):
             raise Refused("data.paths: name the pairs, as in data.paths=corpus_text_document")
         prefixes = []
         for source in self.paths:
+            if is_url(source):
+                raise Refused("data.paths: tokens are read in place, so download the pairs first.")
             if any(Path(source + suffix).is_file() for suffix in (".bin", ".idx")):
                 prefixes.append(source)
             else:
@@ -100,4 +103,5 @@ class Megatron(Dataset):
 def _unlisted(pairs: Sequence[Pair], used: Sequence[int]) -> Iterator[str]:
     for pair, count in zip(pairs, used, strict=True):
         if rest := pair.tokens.stat().st_size // np.dtype(pair.dtype).itemsize - count:
-            yield f"Skipped tokens of {printable(pair.tokens)} that its .idx doesn't list: {rest:,}."
+            name = printable(pair.tokens)
+            yield f"Skipped tokens of {name} that its .idx doesn't list: {rest:,}."

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from treadle import Finding, LocalPath, Split, Workspace
+from treadle import Finding, LocalPath, Split, Workspace, is_url
 from treadle.data import DocumentDataset, Part, Splitter
 from treadle_plugins.datasets import earlier
 from treadle_plugins.datasets.corpus import Corpus, text_bytes
 from treadle_plugins.datasets.decoding import Encodings
-from treadle_plugins.datasets.downloads import is_url
 from treadle_plugins.datasets.fields import CHOOSE_FIELD, texts_in
 from treadle_plugins.datasets.files import File, Selection, key_of, survey
 from treadle_plugins.datasets.reader import Format, Quoting, Reader, Unit

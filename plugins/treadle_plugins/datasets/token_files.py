@@ -19,8 +19,8 @@ from treadle_plugins.datasets.token_index import read_ids
 _LLMC_HEADER = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 """By the header's first two numbers. The third counts the tokens."""
-_LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240803)
-"""The first numbers of its models, states, tokenizers and evaluation sets."""
+_LLMC_MARKS = range(20240101, 20241232)
+"""Each of its formats begins with a date."""
 _BLOCK_TOKENS = 2**20
 _STRETCH_TOKENS = 2**14
 
@@ -68,7 +68,7 @@ def id_file(path: Path, dtype: str | None, vocabulary: int, end: int | None) -> 
         dtype, header, count = _npy_layout(path)
     elif (magic, version) in _LLMC_TYPES:
         dtype, header = _LLMC_TYPES[magic, version], _LLMC_HEADER
-    elif magic in _LLMC_OTHERS or magic in dict(_LLMC_TYPES.keys()):
+    elif magic in _LLMC_MARKS and 0 < version < 100:
         raise Refused(f"{name}: this is one of llm.c's files, but not of training tokens.")
     else:
         dtype = np.dtype(dtype or _usual_type(name, head, vocabulary)).newbyteorder("<").str

@@ -18,9 +18,9 @@ from treadle import (
     Split,
     Window,
     Workspace,
+    is_url,
 )
 from treadle.data import Ratios, Splitter
-from treadle_plugins.datasets.downloads import is_url
 from treadle_plugins.datasets.files import File, Selection, key_of, printable, rekeyed, survey
 from treadle_plugins.datasets.listing import Listing
 from treadle_plugins.datasets.token_files import id_file
@@ -118,5 +118,5 @@ def _held_out_by_name(paths: Sequence[Path]) -> Iterator[str]:
     """nanoGPT and llm.c write their validation files beside those for training."""
     for path in paths:
         if {"val", "valid", "validation"} & set(path.stem.lower().split("_")):
-            yield f"{printable(path)} is trained on. To validate on it, name it in validation_paths."
+            yield f"{printable(path)} is trained on. To validate on it, use validation_paths."
             return

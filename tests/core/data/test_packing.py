@@ -7,7 +7,7 @@ import pytest
 
 from corpora import Listed, prepare, sentences, stored, virtual_store
 from treadle import Prepared, Window
-from treadle.data import pieces
+from treadle.data import arrays, pieces
 from treadle.data.shuffle import Shuffle
 from treadle_plugins.tokenizers import Bytes
 
