@@ -46,6 +46,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(conf(datasets.Blend)(sources=sources, weights={"text": 3, "synthetic": 1})),
         Trial(conf(datasets.Hub)(path=str(corpus.parent))),
         Trial(conf(datasets.Megatron)(paths=(str(folder / "tokens"),), split=(80, 10, 10))),
+        Trial(conf(datasets.Tokens)(paths=(str(folder / "tokens.bin"),))),
         Trial(conf(tokenizers.BPE)(vocab_size=400)),
         Trial(conf(tokenizers.HF)(path=str(vocabulary))),
         Trial(conf(tokenizers.Extended)(base=str(vocabulary), new_tokens=40)),

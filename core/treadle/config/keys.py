@@ -51,6 +51,17 @@ def is_operational(tree: Node, key: str) -> bool:
         return False  # No override can name it, as with a dict's key that holds a dot.
 
 
+def is_path(tree: Node, key: str) -> bool:
+    """Whether a key holds a path, or a list of them."""
+    path = tuple(key.split("."))
+    try:
+        kind = find({path[0]: copy.deepcopy(tree[path[0]])}, path)[2]
+    except Refused:
+        return False
+    kind = kind.item or kind
+    return kind.marked(Mark.PATH) or kind.marked(Mark.PATH_OR_NAME)
+
+
 def operational_keys(tree: Node) -> list[str]:
     """Those outside the slots that are operational as a whole."""
     mixed = {slot: node for slot, node in tree.items() if slot not in OPERATIONAL_SLOTS}

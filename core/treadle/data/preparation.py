@@ -1,5 +1,6 @@
 """The prepare stage: documents, then the tokenizer, then tokens."""
 
+import contextlib
 import errno
 from dataclasses import replace
 
@@ -14,11 +15,16 @@ _FORMAT = 1
 
 
 def prepare_data(
-    dataset: Dataset, tokenizer: Tokenizer, workspace: Workspace, kept: Codec | None = None
+    dataset: Dataset,
+    tokenizer: Tokenizer,
+    workspace: Workspace,
+    kept: Codec | None = None,
+    began_on: str | None = None,
 ) -> tuple[Codec, Prepared]:
     """Make the codec and prepare the data with it. Whatever the cache already holds is reused.
 
     `kept` is the codec that a run began with. It is used even if `tokenizer` now makes another.
+    `began_on` is the fingerprint of that run's data, which an older Treadle may have misread.
     """
     try:
         workspace.cache.mkdir(parents=True, exist_ok=True)
@@ -29,7 +35,7 @@ def prepare_data(
         ) from None
     try:
         codec = dataset.adapt(_codec(dataset, tokenizer, workspace, kept))
-        prepared = dataset.prepare(codec, workspace)
+        prepared = _prepared(dataset, codec, workspace, began_on)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if not full and not str(error.filename).startswith(str(workspace.cache)):
@@ -39,6 +45,28 @@ def prepare_data(
             "kept: mend that and run the command again, or choose another run.cache."
         ) from None
     return codec, replace(prepared, notes=(*codec.notes, *prepared.notes))
+
+
+def _prepared(
+    dataset: Dataset, codec: Codec, workspace: Workspace, began_on: str | None
+) -> Prepared:
+    def as_it_began(fate: str) -> Prepared | None:
+        with contextlib.suppress(Refused):
+            earlier = dataset.prepare(codec, replace(workspace, shard=None, earlier=True))
+            if earlier.fingerprint == began_on:
+                log.warning(f"This run goes on with the data that it began with. A new run {fate}")
+                return earlier
+        return None
+
+    try:
+        prepared = dataset.prepare(codec, workspace)
+    except Refused as error:
+        if began_on and (earlier := as_it_began(f"would be refused: {error}")):
+            return earlier
+        raise
+    if began_on in (None, prepared.fingerprint) or workspace.shard:
+        return prepared
+    return as_it_began("would find other documents in the same files.") or prepared
 
 
 def _codec(

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from treadle.config import identity, secrets
+from treadle.config import secrets
 from treadle.config.resolved import Config
 from treadle.console import log
 from treadle.contracts.dataset import Workspace
@@ -84,8 +84,10 @@ class Job:
         from treadle.data import prepare_data
 
         workspace = Workspace(cache=self.config.cache, workers=Hardware.host_cores(), shard=shard)
-        kept = self.plan.codec if self.began_earlier else None
-        codec, prepared = prepare_data(self.plan.data, self.plan.tokenizer, workspace, kept)
+        plan, kept, began_on = self.plan, None, None
+        if self.began_earlier:
+            kept, began_on = plan.codec, self.folder.manifest()["fingerprints"].get("data")
+        codec, prepared = prepare_data(plan.data, plan.tokenizer, workspace, kept, began_on)
         self.plan = self.plan.replace(codec=codec, prepared=prepared)
         for note in prepared.notes:
             log.info(note)
@@ -185,15 +187,21 @@ class Job:
                 raise Refused(f"run.dir: {path} exists and is not a run folder. Choose another.")
             return
         stored = self.folder.manifest()
-        if lines := identity.differences(stored.get("identity", {}), self.config.identity):
+        if lines := manifest.differences(stored, self.config):
             raise Refused(
                 f"run.dir: {path} holds a different run:\n  " + "\n  ".join(lines) + "\n"
                 "Choose another run.dir. To go on from that run with new settings, use run.parent."
             )
         known = stored.get("fingerprints", {})
         if changed := [key for key, new in self.fingerprints.items() if known.get(key, new) != new]:
+            older = ""
+            if self.began_earlier and "data" in changed:
+                older = (
+                    "If the files are the same, the older Treadle that began it read them "
+                    "differently: `treadle prepare` with that version restores its tokens. "
+                )
             raise Refused(
-                f"The {' and the '.join(changed)} changed since the run in {path} began. "
+                f"The {' and the '.join(changed)} changed since the run in {path} began. {older}"
                 "Restore what it used, or start a new run with another run.name or run.dir."
             )
 

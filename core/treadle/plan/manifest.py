@@ -12,23 +12,37 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.config import identity
-from treadle.config.keys import operational_keys
+from treadle.config.keys import is_path, operational_keys
 from treadle.console import log
 from treadle.plan import git, software
 from treadle.store.files import write_json
 from treadle.store.folder import FORMAT, RunFolder
 
 if TYPE_CHECKING:
+    from treadle.config.resolved import Config
     from treadle.plan.plan import Plan
 
 READING = 2
 """Raised when a correction makes the built-ins read the same inputs differently, or refuse them."""
 
 
+def differences(stored: dict[str, Any], config: Config) -> list[str]:
+    """The settings in which `config` is another run than the manifest's.
+
+    Once the data has a fingerprint, that speaks for it, so its files may have moved.
+    """
+    then, now = dict(stored.get("identity", {})), config.identity
+    if "data" in stored.get("fingerprints", {}):
+        for key in then.keys() & now.keys():
+            if then[key] != now[key] and key.startswith("data.") and is_path(config.tree, key):
+                then[key] = now[key]
+    return identity.differences(then, now)
+
+
 def began_earlier(folder: RunFolder, plan: Plan) -> bool:
     """Whether `folder` holds this run, prepared before the latest `READING`."""
     stored = folder.manifest() if folder.exists() else {}
-    is_this_run = not identity.differences(stored.get("identity", {}), plan.config.identity)
+    is_this_run = not differences(stored, plan.config)
     return is_this_run and stored.get("reading", 1) < READING and folder.prepared() is not None
 
 

@@ -7,5 +7,6 @@ from treadle_plugins.datasets.hub import Hub
 from treadle_plugins.datasets.megatron import Megatron
 from treadle_plugins.datasets.synthetic import Synthetic
 from treadle_plugins.datasets.text import Text
+from treadle_plugins.datasets.tokens import Tokens
 
-__all__ = ["Blend", "Chat", "Hub", "Megatron", "Pairs", "Synthetic", "Text"]
+__all__ = ["Blend", "Chat", "Hub", "Megatron", "Pairs", "Synthetic", "Text", "Tokens"]
