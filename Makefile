@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test lint lowest
 
 quickstart: .venv/.core
 	$(BIN)/treadle train quickstart
@@ -15,6 +15,22 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A wheel without extras, with every dependency at its lowest stated version. Several GB, for torch.
+LOWEST := $(CURDIR)/build/lowest
+lowest:
+	rm -rf $(LOWEST)/work && mkdir -p $(LOWEST)/work
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/support/lowest_versions.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --no-compile --constraint $(LOWEST)/pins.txt .
+	cd $(LOWEST)/work && export TREADLE_CACHE=cache WANDB_MODE=offline && set -ex && \
+	../bin/treadle --help > help.txt; \
+	../bin/treadle train quickstart run.dir=run train.steps=10 train.eval_tokens=1024 \
+		'data.include=a*.py' launcher.devices=2; \
+	../bin/treadle runs .; \
+	../bin/treadle report run; \
+	../bin/treadle export run exported; \
+	test -s exported/model.safetensors
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Treadle needs Python 3.11 or newer: make PYTHON=python3.12")'

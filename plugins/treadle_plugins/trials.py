@@ -41,6 +41,7 @@ def trials(folder: Path) -> list[Trial]:
 
     text = conf(datasets.Text)(paths=(str(corpus),), split=(80, 10, 10))
     sources = {"text": text, "synthetic": conf(datasets.Synthetic)(tokens=20_000)}
+    csv_logger = {"_target_": "lightning.fabric.loggers.CSVLogger", "root_dir": str(folder / "csv")}
     return [
         Trial(text),
         Trial(conf(datasets.Blend)(sources=sources, weights={"text": 3, "synthetic": 1})),
@@ -57,6 +58,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(conf(adapters.LoRA)(rank=4)),
         Trial(conf(callbacks.Checkpoint)(keep_last=None, keep_best=1)),
         Trial(conf(callbacks.EarlyStop)(min_delta=10, patience=2)),
+        Trial(conf(callbacks.LightningLogger)(logger=csv_logger)),
         Trial(conf(callbacks.Profiler)(skip=1, steps=1)),
         Trial(conf(callbacks.Samples)(every=4, max_tokens=4)),
         Trial(conf(callbacks.WandB)(mode="offline")),

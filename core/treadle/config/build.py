@@ -74,7 +74,7 @@ def _build_node(
             raise Refused(f"{setting_key} is required ({setting_type}). Add {setting_key}=VALUE.")
     try:
         made = functools.partial(target, *args, **settings)
-        made = made if partial else made()
+        made = made if partial or expected.is_deferred else made()
     except (Refused, ValueError, TypeError) as error:
         raise Refused(f"{key}: {owner}: {error}") from None
     if expected.kind and not isinstance(made, contract := CONTRACTS[expected.kind]):

@@ -71,6 +71,11 @@ class Type:
         return any(member is type(None) for member in self._walk())
 
     @property
+    def is_deferred(self) -> bool:
+        """Whether it takes a `functools.partial`: a class with its settings, to be made later."""
+        return any((get_origin(m) or m) is functools.partial for m in self.members)
+
+    @property
     def is_text(self) -> bool:
         """Whether each single value that it takes is text."""
         singles = [m for m in self.members if (get_origin(m) or m) not in _SEQUENCES]

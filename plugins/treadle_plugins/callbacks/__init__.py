@@ -2,6 +2,7 @@
 
 from treadle_plugins.callbacks.checkpoint import Checkpoint
 from treadle_plugins.callbacks.early_stop import EarlyStop
+from treadle_plugins.callbacks.logger import LightningLogger
 from treadle_plugins.callbacks.profiler import Profiler
 from treadle_plugins.callbacks.progress import Progress
 from treadle_plugins.callbacks.samples import Samples
@@ -12,6 +13,7 @@ from treadle_plugins.callbacks.wandb import WandB
 __all__ = [
     "Checkpoint",
     "EarlyStop",
+    "LightningLogger",
     "Profiler",
     "Progress",
     "Samples",
