@@ -25,6 +25,7 @@ from treadle import (
     Split,
     Window,
     Workspace,
+    is_url,
 )
 from treadle.data import SPLITS, Arrays, Part, Record, RecordDataset, Skipped, digest
 from treadle_plugins.datasets import rows
@@ -32,7 +33,6 @@ from treadle_plugins.datasets.chats.messages import SHARED_FIELDS, BadChat, Conv
 from treadle_plugins.datasets.chats.packing import Overlong, PackedRecords, Packing, fitted_lengths
 from treadle_plugins.datasets.corpus import Corpus
 from treadle_plugins.datasets.decoding import Encodings
-from treadle_plugins.datasets.downloads import is_url
 from treadle_plugins.datasets.files import rekeyed
 from treadle_plugins.datasets.hub_source import HubSource
 from treadle_plugins.datasets.reader import Format, Quoting, Reader
