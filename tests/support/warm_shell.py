@@ -21,7 +21,7 @@ from pathlib import Path
 _CLIENT = """#!{python} -IS
 import json, os, signal, socket, sys
 arguments = {prefix} + [a for a in sys.argv[1:2] if a != "-P"] + sys.argv[2:]
-ours = arguments[:1] == ["-m"] and arguments[1].partition(".")[0] == "treadle"
+ours = arguments[:1] == ["-m"] and arguments[1].startswith("treadle")
 if not (ours or "".join(arguments[:1]).endswith(".py")):
     os.execv({python!r}, [{python!r}, *sys.argv[1:]])
 server = socket.socket(socket.AF_UNIX)
