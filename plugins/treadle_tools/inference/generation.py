@@ -65,7 +65,7 @@ class TextGenerator:
         return ids
 
     def tokens(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-        """New ids, up to the end of the document."""
+        """New ids, up to the end of the document or of the turn."""
         ids, first, cached = list(prompt), 0, 0
         for _ in range(sampling.max_tokens):
             if len(ids) - first > self._context:  # It is full: go on from its later half.
@@ -82,7 +82,7 @@ class TextGenerator:
             token = draw(
                 logits, self._generator, sampling.temperature, sampling.top_k, sampling.top_p
             )
-            if token == self.codec.special.end:
+            if token == self.codec.special.end or token in self.codec.special.stops:
                 return
             ids.append(token)
             yield token

@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.config import registry
 from treadle.config.tree import PLUGIN
@@ -18,18 +18,31 @@ from treadle.plan.plan import Plan
 from treadle.store.folder import RunFolder
 from treadle_tools.inference.trained import Trained
 
+if TYPE_CHECKING:
+    from treadle.loop.frozen import ForwardEngine
+    from treadle.loop.frozen_models import FrozenModels
+
 _TOKENS_AT_ONCE = {"cuda": 16_384, "cpu": 1024}
-_READING = ("field", "format", "unit", "encoding", "skip_bad")
+_CHATS = ("treadle:chat", "treadle:pairs")
+_READING = (
+    "field", "format", "unit", "encoding", "skip_bad", "prompt", "reply", "chosen", "rejected",
+    "train_on", "overlong",
+)  # fmt: skip
 
 
 def files_as_validation(folder: RunFolder, paths: Sequence[str]) -> list[str]:
     """Overrides that make `paths` the whole validation split, read as the run read its files."""
     tree = folder.config().tree
     plugin, own = registry.default_for("data", tree), tree["data"]
-    kept = [key for key in _READING if own.get(PLUGIN) == plugin and own.get(key) is not None]
     quoted = ",".join("'" + path.replace("'", "\\'") + "'" for path in paths)
+    chosen = [f"data.paths=[{quoted}]", "data.split=0,100"]
+    if own.get(PLUGIN) in _CHATS and not own["path"]:
+        return [*chosen, "data.validation_paths=[]", "data.test_paths=[]"]
+    if own.get(PLUGIN) in _CHATS:
+        plugin = own[PLUGIN]
+    kept = [key for key in _READING if own.get(PLUGIN) == plugin and own.get(key) is not None]
     settings = [f"data.{key}={json.dumps(own[key], ensure_ascii=False)}" for key in kept]
-    return [f"data={plugin}", f"data.paths=[{quoted}]", "data.split=0,100", *settings]
+    return [f"data={plugin}", *chosen, *settings]
 
 
 def score(
@@ -52,29 +65,63 @@ def score(
         size = max(1, _TOKENS_AT_ONCE[plan.hardware.kind] // seq_len)
         plan = plan.replace(train=dataclasses.replace(plan.train, micro_batch=size))
     engine, peers = ForwardEngine.of(plan, trained.weights()), Peers.alone(plan.hardware.kind)
+    frozen = _frozen_models(trained, plan, engine)
     results = {}
     for split, samples in filled.items():
         count = min(len(samples), math.ceil(tokens / seq_len)) if tokens else len(samples)
         log.info(f"Evaluating step {trained.step:,} on {count:,} sequences of {seq_len:,} tokens.")
-        results[split] = _figures(evaluate(plan, engine, peers, samples, tokens, split))
+        metrics = evaluate(plan, engine, peers, samples, tokens, split, frozen.annotate)
+        results[split] = _figures(metrics, is_likelihood=not plan.objective.frozen_models())
     return results
+
+
+def _frozen_models(trained: Trained, plan: Plan, engine: ForwardEngine) -> FrozenModels:
+    """The teacher or the reference that the objective needs, as the run had them."""
+    from treadle.loop import origin
+    from treadle.loop.frozen import ForwardEngine
+    from treadle.loop.frozen_models import FrozenModels
+    from treadle.nn import Root
+
+    def build(other: Plan) -> tuple[ForwardEngine, Root]:
+        root = Root(other.build_network(), other.objective, other.vocab_size)
+        return ForwardEngine(root, other, engine.device), root
+
+    known, now = trained.folder.manifest().get("fingerprints", {}), plan.prepare_frozen()
+    if plan.config.tree["objective"] != trained.folder.config().tree["objective"]:
+        now = {}  # Another teacher was asked for.
+    if plan.keeps_start and not plan.run.parent:
+        now["weights"] = plan.model.prepare(trained.codec) or ""
+    for name, fingerprint in now.items():
+        if known.get(name, fingerprint) != fingerprint:
+            raise Refused(
+                f"The {name} changed since {trained.folder.path} began, and its objective can't be "
+                "scored without the original. Put that back."
+            )
+    frozen = FrozenModels(plan, engine, engine.root, build)
+    parent = None
+    if plan.keeps_start and trained.checkpoint:
+        is_own = trained.checkpoint in trained.folder.checkpoints.list()
+        parent = (
+            trained.checkpoint.manifest.get("parent") if is_own else origin.pin(trained.checkpoint)
+        )
+    frozen.remember_start(parent)
+    return frozen
 
 
 def describe(title: str, figures: dict[str, Any]) -> str:
     """A line for the whole, and one for each source."""
     lines = []
     for label, found in ((title, figures), *((f"  {n}", f) for n, f in figures["sources"].items())):
-        forms = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f"}
         parts = [
-            f"{name.replace('_', ' ')} {found[name]:{form}}"
-            for name, form in forms.items()
-            if found[name] is not None
+            f"{name.replace('_', ' ')} {value:{',.2f' if name == 'perplexity' else '.4f'}}"
+            for name, value in found.items()
+            if isinstance(value, float)
         ]
         lines.append(f"{label}: {', '.join(parts) or 'no targets'}")
     return "\n".join(lines)
 
 
-def _figures(metrics: dict[str, float]) -> dict[str, Any]:
+def _figures(metrics: dict[str, float], is_likelihood: bool) -> dict[str, Any]:
     """From `split/name` and `split/name/source` to nested figures, with perplexity."""
     by_source: dict[str, dict[str, float | None]] = {"": {}}
     for key, value in metrics.items():
@@ -84,9 +131,9 @@ def _figures(metrics: dict[str, float]) -> dict[str, Any]:
         loss = found.get("loss")
         by_source[source] = {
             "loss": loss,
-            "perplexity": None if loss is None else math.exp(min(loss, 700)),
-            "bits_per_byte": found.get("bits_per_byte"),
-        }
+            "perplexity": math.exp(min(loss, 700)) if loss is not None and is_likelihood else None,
+            "bits_per_byte": None,
+        } | found
     return {**by_source.pop(""), "sources": by_source}
 
 

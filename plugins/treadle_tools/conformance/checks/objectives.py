@@ -26,7 +26,10 @@ def frames_samples(bench: Bench) -> None:
     whole = [sample for i in range(16) if len((sample := samples[i]).tokens) > overlap + 2]
     size = overlap + 2  # As at the end of a split.
     short = dataclasses.replace(
-        whole[0], tokens=whole[0].tokens[:size], starts=whole[0].starts[whole[0].starts < size]
+        whole[0],
+        extras={name: array[:size] for name, array in whole[0].extras.items()},
+        tokens=whole[0].tokens[:size],
+        starts=whole[0].starts[whole[0].starts < size],
     )
     examples = [_example(bench, plan.objective, s, i) for i, s in enumerate([*whole, short])]
     for example in examples:
@@ -66,7 +69,7 @@ def uses_only_the_given_randomness(bench: Bench) -> None:
 
 def sums_its_loss(bench: Bench) -> None:
     objective, size = bench.plan.objective, bench.plan.vocab_size
-    if type(objective).loss is Objective.loss:
+    if type(objective).loss is Objective.loss and type(objective).terms is Objective.terms:
         raise Skip("it keeps the default loss.")
     batch, noise = batch_of(bench, range(4)), torch.Generator().manual_seed(0)
     width = bench.plan.network.head_layer.in_features
@@ -74,7 +77,12 @@ def sums_its_loss(bench: Bench) -> None:
     hidden = torch.randn(*batch.tokens.shape, width, generator=noise)
 
     def loss_of(rows: slice, given: Batch = batch) -> float:
-        return float(objective.loss(head, hidden[rows], given.map(lambda tensor: tensor[rows])))
+        part, other = given.map(lambda tensor: tensor[rows]), hidden[rows].flip(-1)
+        frozen = {n: objective.read_frozen(n, head, other, part) for n in objective.frozen_models()}
+        loss, metrics = objective.terms(head, hidden[rows], part.replace(frozen=frozen))
+        if metrics.keys() != set(objective.metric_names()):
+            raise Fault(f"`terms` gives {sorted(metrics)}, which `metric_names` must list.")
+        return float(loss)
 
     whole, halves = loss_of(slice(4)), loss_of(slice(2)) + loss_of(slice(2, 4))
     if not np.isclose(whole, halves, rtol=1e-4):
