@@ -17,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # A wheel without extras, with every dependency at its lowest stated version. Several GB, for torch.
-LOWEST := $(CURDIR)/build/lowest
+LOWEST := $(CURDIR)/dist/lowest
 lowest:
 	rm -rf $(LOWEST)/work && mkdir -p $(LOWEST)/work
 	$(PYTHON) -m venv $(LOWEST)
