@@ -134,7 +134,7 @@ class WandB(Callback):
             "address_file": str(_address_file(folder)),
         }
         mirror = MirrorProcess(settings, folder.logs / "wandb.log", on_reply)
-        for row in folder.metrics():
+        for row in folder.iter_metrics():
             mirror.send(row=self._row(row, row["step"] * plan.step_tokens))
         for text in folder.texts():
             mirror.send(text=text)

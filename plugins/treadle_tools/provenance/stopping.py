@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def results_by_step(folder: RunFolder) -> dict[int, dict[str, Any]]:
     """The metrics that follow from a run's recipe, and not from the clock."""
     found: dict[int, dict[str, Any]] = {}
-    for row in folder.metrics():
+    for row in folder.iter_metrics():
         kept = {name: value for name, value in row.items() if name.startswith(("train/", "val/"))}
         found.setdefault(row["step"], {}).update(kept)
     return found

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+from treadle.contracts.hardware import Hardware
 
 
 def visible_gpus(count: int) -> list[str]:
@@ -39,7 +36,9 @@ class Slots:
         self._taken[holder] = chosen
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(chosen)} if chosen else {}
         if ranks and self.most > 1 and "OMP_NUM_THREADS" not in os.environ:
-            environment["OMP_NUM_THREADS"] = str(max(1, cores() // (self.most * ranks)))
+            environment["OMP_NUM_THREADS"] = str(
+                max(1, Hardware.host_cores() // (self.most * ranks))
+            )
         return environment
 
     def release(self, holder: Hashable) -> None:

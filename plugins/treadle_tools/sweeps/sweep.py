@@ -11,6 +11,7 @@ from treadle.config.keys import is_under
 from treadle.config.recipe import Recipe
 from treadle.config.resolved import RecipeLike, load_recipe
 from treadle.console import log
+from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
 from treadle.store import lease
@@ -20,7 +21,7 @@ from treadle_tools.sweeps import results, search
 from treadle_tools.sweeps.options import DEFAULT_TRIALS, MOST_TRIALS, Options
 from treadle_tools.sweeps.results import TrialResult
 from treadle_tools.sweeps.runner import Runner
-from treadle_tools.sweeps.slots import Slots, cores, visible_gpus
+from treadle_tools.sweeps.slots import Slots, visible_gpus
 from treadle_tools.sweeps.space import Interval, Point, Space
 from treadle_tools.sweeps.trials import Trial, TrialMaker, distinct, with_size
 
@@ -141,7 +142,8 @@ class Sweep:
         if plan.hardware.kind == "cpu":
             self.maker.make(self.space.extremes()[0])  # Only a sound plan has an estimate.
             memory = plan.memory()
-            fitting = min(cores() // plan.world_size, memory.available // (memory.total + _PROCESS))
+            by_cores = Hardware.host_cores() // plan.world_size
+            fitting = min(by_cores, memory.available // (memory.total + _PROCESS))
             return Slots(min(asked or min(useful, max(1, fitting)), self.total))
         count, each = plan.hardware.count, plan.world_size
         if plan.launcher.devices == "auto" and "launcher.devices" not in self.space.axes:
