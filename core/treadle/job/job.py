@@ -17,6 +17,7 @@ from treadle.contracts.dataset import Workspace
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Failed, Refused
 from treadle.plan import manifest
+from treadle.plan.inherited import Ready
 from treadle.plan.plan import Plan
 from treadle.plan.preflight import preflight
 from treadle.store import diagnoses, errors, lease, scheduled
@@ -87,7 +88,8 @@ class Job:
         plan, kept, began_on = self.plan, None, None
         if self.began_earlier:
             kept, began_on = plan.codec, self.folder.manifest()["fingerprints"].get("data")
-        codec, prepared = prepare_data(plan.data, plan.tokenizer, workspace, kept, began_on)
+        tokenizer = Ready(plan.inherited_codec) if plan.inherited_codec else plan.tokenizer
+        codec, prepared = prepare_data(plan.data, tokenizer, workspace, kept, began_on)
         self.plan = self.plan.replace(codec=codec, prepared=prepared)
         for note in prepared.notes:
             log.info(note)

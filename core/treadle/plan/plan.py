@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from treadle.contracts.component import Component
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused, did_you_mean
+from treadle.plan.inherited import inherited_codec
 from treadle.plan.stages import later_stages
 
 if TYPE_CHECKING:
@@ -119,13 +120,20 @@ class Plan:
     @cached_property
     def known_codec(self) -> Codec | None:
         """The codec, even before the data is prepared, unless it is yet to be fitted on that."""
-        return self.codec or (None if self.tokenizer.fits else self.tokenizer.build(()))
+        if known := self.codec or self.inherited_codec:
+            return known
+        return None if self.tokenizer.fits else self.tokenizer.build(())
+
+    @cached_property
+    def inherited_codec(self) -> Codec | None:
+        """That of `run.parent`, if the run takes it over."""
+        return inherited_codec(self.config, self.tokenizer)
 
     @cached_property
     def vocab_size(self) -> int:
         """An estimate until the data is prepared."""
-        if self.codec:
-            return self.codec.size
+        if codec := self.codec or self.inherited_codec:
+            return codec.size
         return self.assumed_vocab_size or self.tokenizer.estimate_size()
 
     @cached_property
