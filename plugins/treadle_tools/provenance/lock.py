@@ -63,7 +63,7 @@ def enforce(job: Job, recipe: str, swept: Sequence[str] = ()) -> None:
 
     def is_free_setting(key: str) -> bool:
         # A setting that is newer than the lock means, at its default, what was locked.
-        is_new = key not in stored["settings"] and not is_under(key, list(job.config.identity))
+        is_new = key not in stored["settings"] and key not in job.config.identity
         return is_under(key, swept) or is_new
 
     lines = compare("settings", _settings(job), is_free_setting)
