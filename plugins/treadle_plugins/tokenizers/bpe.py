@@ -1,19 +1,19 @@
 """Byte-level BPE, trained from scratch."""
 
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from treadle import Codec, Refused
+from treadle import Codec
 from treadle_plugins.tokenizers.byte_level import ALPHABET, SMALLEST_SIZE, SPECIAL_TOKENS, new_spec
 from treadle_plugins.tokenizers.codec import JsonCodec
 from treadle_plugins.tokenizers.definition import Definition
 from treadle_plugins.tokenizers.framing import Framed
-from treadle_plugins.tokenizers.sample_text import LONGEST_TOKEN, passages, tokens_per_byte
+from treadle_plugins.tokenizers.sample_text import LONGEST_TOKEN, fitting_notes, passages
 
 
 @dataclass(kw_only=True)
@@ -31,8 +31,6 @@ class BPE(Framed):
         import tokenizers
 
         texts = passages(documents)
-        if not texts:
-            raise Refused("data: the training split holds no text to fit the tokenizer on.")
         learner = tokenizers.Tokenizer(tokenizers.models.BPE())
         learner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         trainer = tokenizers.trainers.BpeTrainer(
@@ -45,20 +43,12 @@ class BPE(Framed):
         learner.train_from_iterator(texts, trainer)
         spec = new_spec(Definition(json.loads(learner.to_str())).merges)
         definition = Definition(spec, dict(SPECIAL_TOKENS), end=SPECIAL_TOKENS["eos_token"])
-        codec = JsonCodec(self.framed(definition))
-        codec.notes = tuple(self._report(codec, texts))
+        codec = JsonCodec(_with_spaced_mask(self.framed(definition)))
+        codec.notes = fitting_notes(codec, texts, self.vocab_size)
         return codec
 
-    def _report(self, codec: Codec, texts: list[str]) -> Iterator[str]:
-        yield (
-            f"The tokenizer has {codec.size:,} ids, and gives {tokens_per_byte(codec, texts):.3f} "
-            "tokens per byte of training text."
-        )
-        if codec.size < self.vocab_size:
-            yield f"The text is too small to fill tokenizer.vocab_size={self.vocab_size}."
-
     def load(self, folder: Path) -> Codec:
-        return JsonCodec(Definition.load(folder))
+        return JsonCodec(_with_spaced_mask(Definition.load(folder)))
 
     def estimate_size(self) -> int:
         return self.vocab_size
@@ -68,3 +58,10 @@ class BPE(Framed):
 
     def fit_key(self) -> str:
         return repr(("bpe", self.vocab_size, self.bos, self.eos))
+
+
+def _with_spaced_mask(definition: Definition) -> Definition:
+    """In a prompt the mask takes the space before it, as did the word that it stands for."""
+    mask = SPECIAL_TOKENS["mask_token"]
+    added = [token | {"lstrip": token["content"] == mask} for token in definition.added]
+    return replace(definition, spec={**definition.spec, "added_tokens": added}, unhashed=(mask,))

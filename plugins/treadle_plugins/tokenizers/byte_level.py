@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from treadle_plugins.tokenizers.definition import FLAGS
+
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _STAND_INS = iter(range(0x100, 0x200))
 
@@ -22,7 +24,7 @@ SMALLEST_SIZE = len(ALPHABET) + len(SPECIAL_TOKENS)
 
 
 def added_token(content: str, index: int, *, special: bool = True) -> dict[str, Any]:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(FLAGS, False)
     return {"id": index, "content": content, **flags, "special": special}
 
 

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
@@ -14,10 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import Codec, Refused, SpecialIds
+from treadle.data import digest
 from treadle_plugins.tokenizers.accelerator import PROBES, Accelerator, Encoded
 from treadle_plugins.tokenizers.byte_level import ALPHABET
 from treadle_plugins.tokenizers.definition import Definition
 from treadle_plugins.tokenizers.segments import SEGMENT, segments
+from treadle_plugins.tokenizers.special_text import hiding, reachable
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -28,15 +31,9 @@ class JsonCodec(Codec):
     """Saves a folder that transformers' `AutoTokenizer` loads with the same ids."""
 
     def __init__(self, definition: Definition) -> None:
-        import tokenizers
-
         self.definition = definition
         spec = json.dumps(definition.spec)
-        try:
-            self.reference: Any = tokenizers.Tokenizer.from_str(spec)
-        except Exception as error:
-            raise Refused(f"tokenizer: the tokenizers library can't load it: {error}") from None
-        self.reference.encode_special_tokens = True  # Means: encode their text as any other text.
+        self.reference: Any = _loaded(spec)
         self.size = max(definition.ids.values()) + 1
         ids = definition.ids
         for added in definition.added:
@@ -50,8 +47,13 @@ class JsonCodec(Codec):
         roles |= {"start": definition.start, "end": definition.end}
         self.special = SpecialIds(
             **{role: ids[token] for role, token in roles.items() if token is not None},
+            stops=tuple(ids[token] for token in definition.stops),
             all=frozenset(definition.special_tokens.values()),
         )
+        self._hidden = reachable(definition, self.encode) if definition.hides_special else []
+        if self._hidden:
+            spec = json.dumps(hiding(definition, self._hidden))
+            self.reference = _loaded(spec)
         self.lossless = all(self.decode(self.encode(probe)) == probe for probe in PROBES)
         self._accelerator = Accelerator(spec, self.encode, list(definition.special_tokens))
 
@@ -88,7 +90,8 @@ class JsonCodec(Codec):
         return text
 
     def fingerprint(self) -> str:
-        return self.definition.fingerprint
+        own = self.definition.fingerprint
+        return digest(own, self._hidden) if self._hidden else own
 
     def save(self, folder: Path) -> None:
         self.definition.save(folder)
@@ -137,9 +140,25 @@ class JsonCodec(Codec):
                 return token.startswith(self._continuation)
             if byte_level and (byte := _BYTE_OF.get(token[:1])) is not None:
                 return byte >= 0x80 or chr(byte).isalnum()
-            return token[:1].isalnum() or bool(BYTE_TOKEN.fullmatch(token))
+            return bool(token) and (_is_in_word(token[0]) or bool(BYTE_TOKEN.fullmatch(token)))
 
         byte_level = self.definition.is_byte_level
         flags = np.fromiter(map(continues, self.vocabulary()), np.bool_, self.size)
         flags[list(self.special.all)] = False
         return flags
+
+
+def _is_in_word(character: str) -> bool:
+    """Letters and digits, with the marks (such as Hindi's vowel signs) and joiners among them."""
+    return unicodedata.category(character)[0] in "LNM" or character in "\u200c\u200d"
+
+
+def _loaded(spec: str) -> Any:
+    import tokenizers
+
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(spec)
+    except Exception as error:
+        raise Refused(f"tokenizer: the tokenizers library can't load it: {error}") from None
+    tokenizer.encode_special_tokens = True  # Means: encode their text as any other text.
+    return tokenizer

@@ -13,6 +13,9 @@ from treadle import Refused
 from treadle.data import digest
 
 FRAMING_FILE = "treadle_tokenizer.json"
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+"""How an added token is matched in text."""
+
 _FORMAT = 1
 
 
@@ -20,10 +23,20 @@ def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     """The steps of a normalizer, pre-tokenizer, post-processor or decoder, without nesting."""
     if stage and stage["type"] == "Sequence":
         for children in stage.values():
-            for child in children if isinstance(children, list) else ():
-                yield from steps(child)
+            if isinstance(children, list):
+                for child in children:
+                    yield from steps(child)
     elif stage:
         yield stage
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Refused(f"tokenizer: can't read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise Refused(f"tokenizer: {path} is not text in UTF-8 ({error}). Save it so.") from None
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -31,8 +44,11 @@ def read_object(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise Refused(f"tokenizer: can't read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise Refused(f"tokenizer: {path} is not valid JSON ({error}). Fetch it again.") from None
+    except (ValueError, RecursionError) as error:
+        raise Refused(
+            f"tokenizer: {path} is not valid JSON ({error}). Correct it if it was edited, or else "
+            "fetch it again; in a git clone, with `git lfs pull`."
+        ) from None
     if not isinstance(value, dict):
         raise Refused(f"tokenizer: {path} should hold a JSON object.")
     return value
@@ -46,6 +62,12 @@ class Definition:
     """The content of `tokenizer_config.json`, with the chat template."""
     start: str | None = None
     end: str | None = None
+    stops: tuple[str, ...] = ()
+    """Further tokens at which generation stops, such as the end of a chat's turn."""
+    unhashed: tuple[str, ...] = ()
+    """Special tokens whose `FLAGS` the fingerprint leaves out. They change only prompts."""
+    hides_special: bool = True
+    """False in runs from before special tokens were taken out of the vocabulary's reach."""
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -76,6 +98,14 @@ class Definition:
         """The token that the config gives a role, such as `pad_token`."""
         token = self.config.get(role)
         return token if token in self.ids else None
+
+    @property
+    def unknown_token(self) -> str | None:
+        """What stands for text that the vocabulary can't spell."""
+        model = self.spec["model"]
+        if model.get("unk_id") is not None:
+            return str(model["vocab"][model["unk_id"]][0])
+        return model["unk_token"] if model.get("unk_token") in self.ids else None
 
     def leading_token(self) -> str | None:
         """The special token that transformers puts before a text."""
@@ -121,13 +151,22 @@ class Definition:
     def fingerprint(self) -> str:
         model = {**self.spec["model"], "merges": self.merges}
         stages = [self.spec.get(name) for name in ("normalizer", "pre_tokenizer")]
-        return digest(model, stages, self.added, self.start, self.end)
+        cleared = dict.fromkeys(FLAGS, False)
+        added = [
+            each | cleared if each["content"] in self.unhashed else each for each in self.added
+        ]
+        return digest(model, stages, added, self.start, self.end)
 
     def save(self, folder: Path) -> None:
         # A model's own tokenizer class rebuilds the pipeline from the vocabulary, and may get it
         # wrong (SmolLM2 loses its splitting of digits). The generic one runs tokenizer.json as is.
         config = {**self.config, "tokenizer_class": "PreTrainedTokenizerFast"}
-        framing = {"format": _FORMAT, "start": self.start, "end": self.end}
+        if (self.spec.get("pre_tokenizer") or {}).get("add_prefix_space"):
+            config["add_prefix_space"] = True  # Or transformers 4 turns it off.
+        framing: dict[str, Any] = {"format": _FORMAT, "start": self.start, "end": self.end}
+        framing |= {"unhashed": self.unhashed, "hides_special": self.hides_special}
+        if self.stops:
+            framing["stops"] = self.stops
         for name, value, indent in (
             ("tokenizer.json", self.spec, None),
             ("tokenizer_config.json", config, 2),
@@ -141,11 +180,18 @@ class Definition:
         """Reopen what `save` wrote."""
         spec = read_object(folder / "tokenizer.json")
         config = read_object(folder / "tokenizer_config.json")
-        return Definition(spec, config, *read_framing(folder))
+        return Definition(spec, config, **read_framing(folder))
 
 
-def read_framing(folder: Path) -> tuple[str | None, str | None]:
+def read_framing(folder: Path) -> dict[str, Any]:
+    """The fields of a saved `Definition` that transformers' files have no place for."""
     framing = read_object(folder / FRAMING_FILE)
     if framing["format"] > _FORMAT:
         raise Refused(f"tokenizer: {folder} was saved by a newer Treadle. Upgrade to read it.")
-    return framing["start"], framing["end"]
+    return {
+        "start": framing["start"],
+        "end": framing["end"],
+        "stops": tuple(framing.get("stops", ())),
+        "unhashed": tuple(framing.get("unhashed", ())),
+        "hides_special": framing.get("hides_special", False),
+    }

@@ -48,6 +48,7 @@ class Extended(Framed):
 
     def check(self, plan: Plan) -> Iterable[Finding]:
         yield from check_source(self.base, "tokenizer.base")
+        yield from super().check(plan)
         if plan.codec is None:
             try:
                 definition = self._read()
@@ -74,8 +75,6 @@ class Extended(Framed):
     def build(self, documents: Iterable[str]) -> Codec:
         base = JsonCodec(self._base())
         texts = passages(documents)
-        if not texts:
-            raise Refused("data: the training split holds no text to fit the tokenizer on.")
         words = _words(base, texts)
         taken = base.definition.ids
 
@@ -108,7 +107,9 @@ class Extended(Framed):
 
     def fit_key(self) -> str:
         base = self._base()
-        return digest("extended", base.fingerprint, base.config, self.new_tokens)
+        return digest(
+            "extended", base.fingerprint, base.config, base.hides_special, self.new_tokens
+        )
 
 
 def _words(base: JsonCodec, texts: Sequence[str]) -> Counter[tuple[str, ...]]:

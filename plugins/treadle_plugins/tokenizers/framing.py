@@ -1,9 +1,11 @@
 """Which special tokens surround each stored document."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treadle import Refused, Tokenizer, did_you_mean
+from treadle import Finding, Plan, Refused, Tokenizer, did_you_mean
 from treadle_plugins.tokenizers.definition import Definition
+from treadle_plugins.tokenizers.unknown import unknown_tokens
 
 # An instruction-tuned model's `eos_token` ends a turn. These ended documents in pretraining.
 _DOCUMENT_ENDS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
@@ -19,6 +21,9 @@ class Framed(Tokenizer):
     eos: bool | str | None = None
     """Whether to put a token after each document, or which special token to put there. By default,
     as the model was pretrained."""
+
+    def check(self, plan: Plan) -> Iterable[Finding]:
+        return unknown_tokens(plan)
 
     def framed(self, definition: Definition) -> Definition:
         """`definition` with these settings applied."""

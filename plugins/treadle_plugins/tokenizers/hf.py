@@ -23,12 +23,13 @@ class HF(Framed):
 
     path: PathOrName = ""
     """A name on the hub, a folder, a `tokenizer.json`, a `vocab.json` with its `merges.txt` beside
-    it, or a `vocab.txt`."""
+    it, a `vocab.txt`, or a SentencePiece `.model`."""
     revision: str | None = None
     """The branch, tag or commit on the hub."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:
-        return check_source(self.path, "tokenizer.path")
+        yield from check_source(self.path, "tokenizer.path")
+        yield from super().check(plan)
 
     def build(self, documents: Iterable[str]) -> Codec:
         return JsonCodec(self.framed(read_pretrained(self.path, "tokenizer.path", self.revision)))

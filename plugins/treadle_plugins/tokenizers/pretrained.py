@@ -1,38 +1,53 @@
 """Reads an existing tokenizer from the hub, a folder or a file."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from treadle import Finding, Refused
 from treadle_plugins.huggingface_files import fetch_snapshot, is_local
-from treadle_plugins.tokenizers.byte_level import added_token, byte_level_spec
+from treadle_plugins.tokenizers.config_files import (
+    CONFIG_FILES,
+    configured,
+    kept_settings,
+    read_config,
+)
+from treadle_plugins.tokenizers.conversion import convert
 from treadle_plugins.tokenizers.definition import (
     FRAMING_FILE,
     Definition,
     read_framing,
     read_object,
+    steps,
 )
 from treadle_plugins.tokenizers.framing import pretraining_end, pretraining_start
+from treadle_plugins.tokenizers.vocabulary_files import read_byte_pairs, read_word_pieces
 
-_MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
-_SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_USUAL_NAMES = {
-    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>"),
-    "eos_token": ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>"),
-    "unk_token": ("[UNK]", "<unk>"),
-    "pad_token": ("[PAD]", "<pad>", "<|pad|>"),
-    "mask_token": ("[MASK]", "<mask>", "<|mask|>"),
-    "cls_token": ("[CLS]", "<|cls|>"),
-    "sep_token": ("[SEP]", "<|sep|>"),
-}
-# The rest of a config tells a model's own class how to rebuild what tokenizer.json already says.
-_KEPT_SETTINGS = (
-    "additional_special_tokens", "chat_template", "clean_up_tokenization_spaces",
-    "extra_special_tokens", "model_input_names", "model_max_length", "padding_side",
-    "truncation_side", *_USUAL_NAMES,
+_WHOLE = ("tokenizer.json", "*[-_]tokenizer.json")
+_VOCABULARIES = (
+    "vocab.json", "*[-_]vocab.json", "vocab.txt", "*[-_]vocab.txt", "*.model", "*.tiktoken",
+    "tekken.json",
 )  # fmt: skip
+_COMPANIONS = ("merges.txt", "bpe.codes", "dict.txt", "entity_vocab.json", "normalizer.json")
+
+_GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
+_LIKE_BERT = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
+_LIKE_GPT2 = ("GPT2Tokenizer", "RobertaTokenizer", "BartTokenizer")
+# These add nothing to their tokenizer.json. About any other class, transformers is asked.
+_PLAIN = (
+    *_GENERIC, *_LIKE_BERT, *_LIKE_GPT2, "AlbertTokenizer", "BloomTokenizer", "CamembertTokenizer",
+    "CodeGenTokenizer", "CodeLlamaTokenizer", "CohereTokenizer", "DebertaTokenizer",
+    "DebertaV2Tokenizer", "GemmaTokenizer", "GPTNeoXTokenizer", "LlamaTokenizer", "MPNetTokenizer",
+    "Qwen2Tokenizer", "T5Tokenizer", "XLMRobertaTokenizer",
+)  # fmt: skip
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 def check_source(source: str, key: str) -> Iterator[Finding]:
@@ -43,134 +58,134 @@ def check_source(source: str, key: str) -> Iterator[Finding]:
         yield Finding("error", key, f"there is no file or folder {source}.")
 
 
-def read_pretrained(source: str, key: str, revision: str | None = None) -> Definition:
-    """The tokenizer at `source`, framed as its model was pretrained."""
-    for finding in check_source(source, key):
-        raise Refused(str(finding))
-    path = _main_file(source, key, revision)
-    config = _config(path.parent)
-    try:
-        definition = _with_roles(_spec(path, config, key), config)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise Refused(f"{key}: {path} is not a tokenizer that can be read ({error!r}).") from None
-    if path.name == "tokenizer.json" and (path.parent / FRAMING_FILE).is_file():
-        start, end = read_framing(path.parent)
-    else:
-        start, end = pretraining_start(definition), pretraining_end(definition)
-    kept = {name: value for name, value in definition.config.items() if name in _KEPT_SETTINGS}
-    return replace(definition, config=kept, start=start, end=end)
-
-
-def _main_file(source: str, key: str, revision: str | None) -> Path:
+def find_tokenizer(source: str, key: str, revision: str | None = None) -> Path | None:
+    """The file of `source` that holds the vocabulary, with all that belongs to it beside it."""
     if Path(source).is_file():
         path = Path(source)
         if path.name.endswith("merges.txt"):
             return path.with_name(path.name.removesuffix("merges.txt") + "vocab.json")
-        return path
-    wanted = [*_MAIN_FILES, "merges.txt", *_SIDE_FILES, FRAMING_FILE]
-    folder = fetch_snapshot(source, wanted, key=key, revision=revision)
-    for name in _MAIN_FILES:
-        if found := [*folder.glob(name), *sorted(folder.glob(f"*[-_]{name}"))]:
-            return found[0]
-    raise Refused(
-        f"{key}: {source} has no tokenizer.json, vocab.json with merges.txt, or vocab.txt. To "
-        "convert a SentencePiece tokenizer.model, load it with transformers' AutoTokenizer and "
-        "call save_pretrained."
-    )
+        if path.name not in CONFIG_FILES:
+            return path
+        source = str(path.absolute().parent)
+    for patterns, others in ((_WHOLE, (*CONFIG_FILES, FRAMING_FILE)), (_VOCABULARIES, _COMPANIONS)):
+        folder = fetch_snapshot(source, [*patterns, *others], key=key, revision=revision)
+        for pattern in patterns:
+            found = sorted(folder.glob(pattern))
+            if len(found) > 1:
+                names = " and ".join(path.name for path in found)
+                raise Refused(f"{key}: {source} has {names}. Give the one that is meant.")
+            if found:
+                return found[0]
+    return None
 
 
-def _config(folder: Path) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        if (folder / name).is_file():
-            config |= {k: v for k, v in read_object(folder / name).items() if v is not None}
-    for role in _USUAL_NAMES:
-        if isinstance(config.get(role), dict):
-            config[role] = config[role]["content"]
-    if (template := folder / "chat_template.jinja").is_file():
-        config["chat_template"] = template.read_text(encoding="utf-8")
-    return config
+def read_pretrained(source: str, key: str, revision: str | None = None) -> Definition:
+    """The tokenizer at `source`, framed as its model was pretrained."""
+    for finding in check_source(source, key):
+        raise Refused(str(finding))
+    if (path := find_tokenizer(source, key, revision)) is None:
+        folder = fetch_snapshot(source, CONFIG_FILES, key=key, revision=revision)
+        named = read_config(folder).get("tokenizer_class")
+        raise Refused(
+            f"{key}: {source} has no tokenizer.json, vocab.json with merges.txt, vocab.txt or "
+            "SentencePiece model." + (f" Its tokenizer_class is {named}." if named else "")
+        )
+    return read_tokenizer(path, key)
 
 
-def _lines(path: Path) -> list[str]:
-    # Not `splitlines`: vocabularies hold U+2028 and the like as tokens.
-    return path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
+def read_tokenizer(path: Path, key: str) -> Definition:
+    """`path` is what `find_tokenizer` found."""
+    try:
+        definition = configured(*_spec(path, read_config(path.parent), key), key)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise Refused(f"{key}: {path} is not a tokenizer that can be read ({error!r}).") from None
+    if path.name == "tokenizer.json" and (path.parent / FRAMING_FILE).is_file():
+        saved = read_framing(path.parent)
+        definition = replace(definition, unhashed=saved["unhashed"])
+        start, end = saved["start"], saved["end"]
+    else:
+        start, end = pretraining_start(definition), pretraining_end(definition)
+    return replace(definition, config=kept_settings(definition.config), start=start, end=end)
 
 
-def _spec(path: Path, config: dict[str, Any], key: str) -> dict[str, Any]:
+def _spec(path: Path, config: dict[str, Any], key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a `tokenizer.json` would hold, and `config` with anything that its class adds."""
+    named = config.get("tokenizer_class")
+    is_bare = named in _GENERIC or (named is None and "model_type" not in config)
     if path.suffix.lower() == ".txt":
-        return _word_piece_spec(_lines(path), config)
-    content = read_object(path)
-    if isinstance(content.get("model"), dict):
-        model = content["model"]
-        if model.get("dropout"):
-            model["dropout"] = None
-        if "type" not in model and "merges" in model:
-            model["type"] = "BPE"
-        return {**content, "truncation": None, "padding": None}
-    if not content or not all(type(index) is int for index in content.values()):
-        raise Refused(f"{key}: {path} is neither a tokenizer.json nor a vocab.json.")
-    names = (path.name.replace("vocab.json", "merges.txt"), "merges.txt", "vocab.bpe")
-    found = [file for file in map(path.with_name, names) if file != path and file.is_file()]
-    if not found:
-        raise Refused(f"{key}: {path} needs its merges.txt in the same folder.")
-    lines = [line for line in _lines(found[0]) if line and not line.startswith("#version")]
-    spec = byte_level_spec(content, [line.split() for line in lines], [])
-    spec["pre_tokenizer"]["add_prefix_space"] = bool(config.get("add_prefix_space"))
-    return spec
+        if is_bare or named in _LIKE_BERT:
+            return read_word_pieces(path, config, key), config
+    elif path.suffix.lower() not in (".model", ".tiktoken") and path.name != "tekken.json":
+        content = read_object(path)
+        if isinstance(content.get("model"), dict):
+            if _is_whole(path, content, config, key):
+                return _deterministic(content), config
+        elif is_bare or named in _LIKE_GPT2:
+            return read_byte_pairs(path, content, config, key), config
+    spec, roles = _convert(path, config, key)
+    # The class has applied the added tokens of the config, too.
+    return _deterministic(spec), config | roles | {"added_tokens_decoder": {}, "added_tokens": {}}
 
 
-def _word_piece_spec(tokens: list[str], config: dict[str, Any]) -> dict[str, Any]:
-    vocab = {token.rstrip(): index for index, token in enumerate(tokens)}
-    words = (token for token in vocab if token.isascii() and not token.startswith(("[", "<")))
-    uncased = config.get("do_lower_case", all(word == word.lower() for word in words))
-    markers = {role: [name, vocab[name]] for role, name in (("cls", "[CLS]"), ("sep", "[SEP]"))}
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-            "strip_accents": config.get("strip_accents"),
-            "lowercase": uncased,
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {"type": "BertProcessing", **markers},
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {
-            "type": "WordPiece",
-            "unk_token": config.get("unk_token", "[UNK]"),
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": vocab,
-        },
-    }
+def _convert(path: Path, config: dict[str, Any], key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    beside = [path.with_name(name) for name in (*CONFIG_FILES, *_COMPANIONS) if "/" not in name]
+    files = {file.name: file for file in beside if file.is_file()}
+    has_class = "tokenizer_class" in config or "model_type" in config
+    files["tokenizer.model" if path.suffix == ".model" and not has_class else path.name] = path
+    return convert(files, config, f"{key}: {path}")
 
 
-def _with_roles(spec: dict[str, Any], config: dict[str, Any]) -> Definition:
-    """Add what transformers takes from the config, or from the defaults of a model's class."""
-    bare = Definition(spec)
-    added = {token["content"]: token for token in bare.added}
-    for index, token in config.get("added_tokens_decoder", {}).items():
-        if token["content"] not in added:
-            special = token.get("special", False)
-            added[token["content"]] = added_token(token["content"], int(index), special=special)
-    candidates = {name for name, token in added.items() if token["special"]} or bare.ids
-    roles = {}
-    for role, usual in _USUAL_NAMES.items():
-        name = config.get(role) or next((name for name in usual if name in candidates), None)
-        if name is not None and (name in added or name in bare.ids):
-            roles[role] = name
-    if roles.get("mask_token") == "<mask>" and roles.get("bos_token") == "<s>":  # RoBERTa's way.
-        roles = {"cls_token": "<s>", "sep_token": "</s>", **roles}
-    for name in roles.values():
-        # Padding with an ordinary token such as "!" mustn't take that token out of the text.
-        if name in added or name.startswith(("<", "[")):
-            added[name] = {
-                **(added.get(name) or added_token(name, bare.ids[name])),
-                "special": True,
-            }
-    spec = {**spec, "added_tokens": sorted(added.values(), key=lambda token: token["id"])}
-    others = {name: value for name, value in config.items() if name not in _USUAL_NAMES}
-    return Definition(spec, others | roles)
+def _is_whole(path: Path, spec: dict[str, Any], config: dict[str, Any], key: str) -> bool:
+    """Whether a `tokenizer.json` is all that there is to its tokenizer."""
+    named = config.get("tokenizer_class")
+    if path.name != "tokenizer.json" or named in _GENERIC:
+        return True
+    if "auto_map" in config:
+        _warn_once(
+            f"{key}: {path} is run as it is written. Its tokenizer_class {named} comes with code "
+            "of its own, which is never run, and may give other ids."
+        )
+        return True
+    if named is not None and named not in _PLAIN:
+        _convert(path, config, key)  # Refuses a class that does part of its work in Python.
+    normalizer = spec.get("normalizer") or {}
+    if named in _LIKE_BERT and "do_lower_case" not in config and not normalizer.get("lowercase"):
+        _warn_once(
+            f"{key}: {path} keeps capitals, and is run so. transformers lowers them, unless "
+            "tokenizer_config.json sets do_lower_case to false."
+        )
+    has_class = named is not None or "model_type" in config
+    return not (has_class and _options_contradict(spec, config))
+
+
+def _options_contradict(spec: dict[str, Any], config: dict[str, Any]) -> bool:
+    """Whether the config has an option that its class would put in place of the file's."""
+    prefixes = []
+    for step in (*steps(spec.get("normalizer")), *steps(spec.get("pre_tokenizer"))):
+        if step["type"] == "BertNormalizer":
+            if any(
+                config.get(own, step[name]) != step[name] for own, name in _BERT_OPTIONS.items()
+            ):
+                return True
+        elif step["type"] == "ByteLevel":
+            prefixes.append(step["add_prefix_space"])
+        elif step["type"] == "Metaspace":
+            prefixes.append(step.get("prepend_scheme") != "never")
+        elif step["type"] == "Prepend":
+            prefixes.append(True)
+    return bool(prefixes) and config.get("add_prefix_space", any(prefixes)) != any(prefixes)
+
+
+def _deterministic(spec: dict[str, Any]) -> dict[str, Any]:
+    """Without the truncation, padding and dropout that may have been saved in it."""
+    model = dict(spec["model"])
+    if model.get("dropout"):
+        model["dropout"] = None
+    if "type" not in model and "merges" in model:
+        model["type"] = "BPE"
+    return {**spec, "model": model, "truncation": None, "padding": None}
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("treadle").warning(message)

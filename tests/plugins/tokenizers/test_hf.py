@@ -58,7 +58,9 @@ def test_saved_truncation_and_padding_are_ignored(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokenizer.model", "", "has no tokenizer.json"),
+        ("notes.md", "", "has no tokenizer.json"),
+        ("tokenizer.model", "", "neither a SentencePiece model nor a tiktoken file"),
+        ("tokenizer.model", "AA== 0\nAQ== 1\n", "is a tiktoken file.*convert_tiktoken_to_fast"),
         ("tokenizer.json", "{", "not valid JSON"),
         ("tokenizer.json", '{"model": {}}', "not a tokenizer"),
         ("tokenizer.json", '{"model": {"vocab": {}, "type": "New"}}', "can't load it"),

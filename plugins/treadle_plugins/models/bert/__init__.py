@@ -46,7 +46,8 @@ class Bert(AbsolutePositions):
             "head.bias": "cls.predictions.bias",
         },
         body="bert",
-        derived=["*.position_ids", "cls.predictions.decoder.bias"],
+        derived=["*.position_ids"],
+        copies={"cls.predictions.decoder.bias": "cls.predictions.bias"},
         carried=["bert.pooler.*", "cls.seq_relationship.*"],
         optional=["cls.predictions.*"],
     )

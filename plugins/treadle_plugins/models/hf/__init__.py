@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from treadle import Codec, Finding, Plan, Refused, Weights, did_you_mean, import_extra
+from treadle_plugins.models.hf import loading, rope
+from treadle_plugins.models.huggingface.exported_config import token_ids, write_configs
 from treadle_plugins.models.huggingface.pretrained import Pretrainable, Rate, Size
-from treadle_plugins.models.huggingface.source import GENERATION, KEY, write_json
-from treadle_plugins.models.huggingface.tensors import FILE_BYTES, StoredTensors
+from treadle_plugins.models.huggingface.source import CONFIG, KEY, read_json
+from treadle_plugins.models.huggingface.tensors import FILE_BYTES
 from treadle_plugins.models.huggingface.tokenizer_files import save_tokenizer
 
 if TYPE_CHECKING:
@@ -28,6 +30,11 @@ _UNSUPPORTED = {
     "final_logit_softcapping": "the fused loss doesn't cap logits",
     "logits_soft_cap": "the fused loss doesn't cap logits",
     "output_router_logits": "a balancing loss over the batch would depend on the layout",
+    "transformers_weights": "the weights must be in model.safetensors or its shards",
+}
+_CAUSAL_ONLY_WITH: dict[str, dict[str, Any]] = {
+    "bert-generation": {"is_decoder": True},
+    "xlnet": {"attn_type": "uni"},
 }
 
 
@@ -72,22 +79,32 @@ class HF(Pretrainable):
     def prepare(self, codec: Codec) -> str | None:
         if self._source is None:
             return None
-        StoredTensors(self._source.weight_files)
+        self._open_tensors()
         self._rows(codec)
-        self._load()  # So that weights which don't fit are refused before any rank starts.
+        loading.account(*self._load(), self._source)  # Before any rank starts.
         return self._source.fingerprint()
 
     def starting_weights(self, network: Network, codec: Codec) -> Weights | None:
+        import torch
+
         from treadle_plugins.models.hf.network import PREFIX
 
         if self._source is None:
             return None
-        model, rows = self._load(), self._rows(codec)
-        stored = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        (model, _), rows = self._load(), self._rows(codec)
+        stored = model.state_dict()
 
         def read(name: str) -> Tensor | None:
-            tensor: Tensor = stored[name.removeprefix(PREFIX)].detach()
-            if name in cast("HFNetwork", network).by_token:
+            tensor: Tensor | None = stored.get(name.removeprefix(PREFIX))
+            if tensor is None:
+                # A table that is computed, not stored. In `model` it has the weights' type, which
+                # rounds the scale of Gemma's embeddings.
+                like = network.named_tensors()[name]
+                dtype = torch.float32 if like.is_floating_point() else like.dtype
+                tensor = torch.zeros(like.shape, dtype=dtype)
+                tensor.copy_(model.get_buffer(name.removeprefix(PREFIX)))
+                network.initialize(name, tensor, torch.Generator())
+            elif name in cast("HFNetwork", network).by_token:
                 return rows.apply(tensor, len(network.get_parameter(name)))
             return tensor
 
@@ -104,10 +121,12 @@ class HF(Pretrainable):
         from treadle_plugins.models.hf.network import PREFIX
 
         config = self._config(codec.size)
-        known = self._source.config if self._source else {}
-        ids = self._token_ids(known, codec)
-        if getattr(config, "pad_token_id", None) is not None:
-            del ids["pad_token_id"]  # Some models count their positions from it.
+        stored = self._source.config if self._source else {}
+        ids = token_ids(stored, self._source, codec)
+        if getattr(config, "pad_token_id", None) in range(codec.size):
+            ids.pop("pad_token_id", None)  # Some models count their positions from it.
+        elif (getattr(config, "pad_token_id", None) or 0) >= codec.size:
+            ids["pad_token_id"] = None  # As in `build`.
         config.update(ids)
         with torch.device("meta"):
             model = self._make(config)
@@ -122,10 +141,30 @@ class HF(Pretrainable):
         state = {name: tensors[id(like)] for name, like in wanted.items()}
         model.load_state_dict(state, assign=True)
         model.tie_weights()
-        model.save_pretrained(folder, max_shard_size=FILE_BYTES)
-        if network.structure.causal:
-            write_json(folder / GENERATION, self._generation_config(codec))
-        save_tokenizer(codec, folder, config.to_dict(), network.structure.causal)
+        carried = {name: tensor.to(model.dtype) for name, tensor in self._carried().items()}
+        state = carried | model.state_dict()
+        model.save_pretrained(folder, state_dict=state, max_shard_size=FILE_BYTES)
+        settings = self._exported_config(read_json(folder / CONFIG), config)
+        write_configs(folder, settings, self._source, codec, network.structure.causal)
+        save_tokenizer(codec, folder, settings, network.structure.causal)
+
+    def _exported_config(self, written: dict[str, Any], config: Any) -> dict[str, Any]:
+        """`written` by transformers 5, with the source's own spellings and those that 4 reads."""
+        stored = self._source.config if self._source else {}
+        before = type(config).from_dict(copy.deepcopy(stored)).to_dict() if stored else {}
+        changed = {key for key, value in config.to_dict().items() if before.get(key) != value}
+        aliases = type(config).attribute_map
+        kept = {key: value for key, value in stored.items() if aliases.get(key, key) not in changed}
+        old_rope = rope.old_spelling(written)
+        if "rope_parameters" in changed or stored.get("rope_parameters"):
+            settings = written | kept | old_rope
+        else:
+            settings = written | old_rope | kept
+        of_weights = {key: written[key] for key in ("architectures", "dtype")}
+        return settings | of_weights | {"torch_dtype": written["dtype"]}
+
+    def _carried_names(self) -> tuple[Sequence[str], Callable[[str], str]]:
+        return loading.CARRIED, str
 
     def _config(self, vocab_size: int) -> Any:
         transformers = import_extra("transformers", "hf", "model: hf")
@@ -143,10 +182,13 @@ class HF(Pretrainable):
         except Exception as error:  # As for a model that is made of several others.
             raise Refused(f"{key}: `hf` can't configure a {kind}: {error}") from None
         for name in self.config:
-            if not hasattr(defaults, name) and name not in stored:
+            is_rope = name == "rope_theta" and hasattr(defaults, "rope_parameters")
+            if not (hasattr(defaults, name) or name in stored or is_rope):
                 hint = did_you_mean(name, defaults.to_dict())
                 raise Refused(f"model.config.{name}: {kind} has no such setting. {hint}")
-        settings = {**copy.deepcopy(stored or self._from_scratch(defaults)), **self.config}
+        settings = copy.deepcopy(
+            rope.overridden(stored or self._from_scratch(defaults), self.config)
+        )
         try:
             config = config_class.from_dict(settings | {"vocab_size": vocab_size})
         except Exception as error:
@@ -193,9 +235,21 @@ class HF(Pretrainable):
                     f"model.task: {config.model_type} is an encoder, and would see the next token. "
                     "Try: model.task=masked objective=mlm"
                 )
+            self._refuse_looking_ahead(config)
         if type(config) not in classes:
             raise Refused(f"model.task: transformers has no {task} LM for {config.model_type}.")
         return classes[type(config)]
+
+    def _refuse_looking_ahead(self, config: Any) -> None:
+        """Refuse a config with which a class for causal models attends in both directions."""
+        causal: dict[str, Any] = {"use_bidirectional_attention": False, "is_causal": True}
+        causal |= _CAUSAL_ONLY_WITH.get(config.model_type, {})
+        for name, needed in causal.items():
+            if (value := getattr(config, name, None)) is not None and value != needed:
+                raise Refused(
+                    f"model.config.{name}: with {value!r}, {config.model_type} would see the next "
+                    f"token. Try: +model.config.{name}={str(needed).lower()}"
+                )
 
     def _make(self, config: Any) -> Any:
         import torch
@@ -208,34 +262,10 @@ class HF(Pretrainable):
                 f"model: transformers can't build {model_class.__name__}: {error}"
             ) from None
 
-    def _load(self) -> Any:
-        import torch
-
+    def _load(self) -> tuple[Any, list[str]]:
         assert self._source is not None
         config = self._config(self._stored_rows())
-        model, report = self._class(config).from_pretrained(
-            self._source.weight_files[0].parent,
-            config=config,
-            dtype=self._stored_type() or torch.float32,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-        faults = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
-        if faults:
-            raise Refused(
-                f"{KEY}: the weights of {self.pretrained} lack {faults[0]} ({len(faults)} such in "
-                f"all) in the shape that {type(model).__name__} needs."
-            )
-        return model
-
-    def _stored_type(self) -> Any:
-        """The weights' one type, in which they are only mapped from their files, and not copied."""
-        import torch
-
-        assert self._source is not None
-        types = {t for t in StoredTensors(self._source.weight_files).types.values() if "F" in t}
-        return {"BF16": torch.bfloat16, "F16": torch.float16}.get("".join(types))
+        return loading.load(self._class(config), config, self._source)
 
 
 def _is_encoder(config: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ class Names:
     """Whether the matrices in blocks are stored as (inputs, outputs)."""
     derived: Sequence[str] = ()
     """Patterns of stored tensors that are no weights, such as masks."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Tensors that files may hold a second time: the second name, to the first."""
     carried: Sequence[str] = ()
     """Patterns of weights that aren't trained here, and are exported as they came."""
     optional: Sequence[str] = ()

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from treadle import Codec, Operational, Refused, Weights
 from treadle_plugins.models.huggingface.config_reader import ConfigReader
+from treadle_plugins.models.huggingface.exported_config import token_ids, write_configs
 from treadle_plugins.models.huggingface.names import Names, matches
 from treadle_plugins.models.huggingface.pretrained import Pretrainable
-from treadle_plugins.models.huggingface.source import CONFIG, GENERATION, KEY, write_json
-from treadle_plugins.models.huggingface.tensors import StoredTensors, write_file, write_weights
+from treadle_plugins.models.huggingface.source import CONFIG, KEY
+from treadle_plugins.models.huggingface.tensors import (
+    FLOATS,
+    StoredTensors,
+    write_weights,
+)
 from treadle_plugins.models.huggingface.tokenizer_files import save_tokenizer
 
 if TYPE_CHECKING:
@@ -22,7 +27,8 @@ if TYPE_CHECKING:
 
     from treadle.nn import Network
 
-_CARRIED = "carried.safetensors"
+# No setting of ours changes these, and transformers has several ways to say the same with them.
+_AS_STORED = ("activation_function", "head_dim", "hidden_act", "n_inner", "num_key_value_heads")
 _PORTS = {
     "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama",
     "gpt2": "gpt", "bert": "bert",
@@ -67,6 +73,12 @@ class Ported(Pretrainable):
                     f"{KEY}: the {CONFIG} of {self.pretrained} ties {head} to {embedding}, but "
                     "they differ. Set tie_word_embeddings to false there."
                 )
+        for copy, name in self._names.copies.items():
+            if copy in stored.shapes and not torch.equal(stored.read(copy), stored.read(name)):
+                self._source.refuse_new_run(
+                    f"{copy} and {name} are one tensor in this model, but differ in "
+                    f"{self.pretrained}. Remove the one that is not meant."
+                )
         if self._names.optional and not any(
             matches(n, self._names.optional) for n in stored.shapes
         ):
@@ -74,11 +86,6 @@ class Ported(Pretrainable):
                 f"{KEY}: {self.pretrained} has no language-model head, so that starts at random."
             )
         return self._source.fingerprint()
-
-    def save(self, folder: Path) -> None:
-        super().save(folder)
-        if carried := self._carried():
-            write_file(folder / _CARRIED, carried)
 
     def starting_weights(self, network: Network, codec: Codec) -> Weights | None:
         if self._source is None:
@@ -111,29 +118,21 @@ class Ported(Pretrainable):
 
         write_weights(folder, tensors())
         dtype = str(types[0]).removeprefix("torch.")
-        stale = ("_name_or_path", "transformers_version", "transformers.js_config", "auto_map")
         stored = self._source.config if self._source else {}
-        config = {key: value for key, value in stored.items() if key not in stale}
-        config |= self._config(network) | self._token_ids(stored, codec)
+        config = stored | self._config(network) | token_ids(stored, self._source, codec)
+        config |= {key: stored[key] for key in _AS_STORED if key in stored}
         config |= {"vocab_size": codec.size, "dtype": dtype, "torch_dtype": dtype}
-        write_json(folder / CONFIG, config)
-        if network.structure.causal:
-            write_json(folder / GENERATION, self._generation_config(codec))
+        write_configs(folder, config, self._source, codec, network.structure.causal)
         save_tokenizer(codec, folder, config, network.structure.causal)
 
-    def _carried(self) -> dict[str, Tensor]:
-        if self._source is None or not self._names.carried:
-            return {}
-        saved = self._source.saved
-        files = list(saved.glob(_CARRIED)) if saved else self._source.weight_files
-        stored = StoredTensors(files, self._names.current)
-        return {n: stored.read(n) for n in stored.shapes if matches(n, self._names.carried)}
+    def _carried_names(self) -> tuple[Sequence[str], Callable[[str], str]]:
+        return self._names.carried, self._names.current
 
     def _open(self, network: Network) -> StoredTensors:
         """The stored tensors, once they are known to be just those that `network` needs."""
         assert self._source is not None
         names, where = self._names, f"{KEY}: the weights of {self.pretrained}"
-        stored = StoredTensors(self._source.weight_files, names.current)
+        stored = self._open_tensors(names.current)
         wanted: dict[str, tuple[int, ...]] = {}
         for name, link in names.links(network).items():
             ours = network.get_parameter(name).detach()
@@ -145,13 +144,13 @@ class Ported(Pretrainable):
         for name, shape in wanted.items():
             if name not in stored.shapes:
                 raise Refused(f"{where} lack {name}, which its {CONFIG} calls for.")
-            if stored.types[name] not in ("F64", "F32", "F16", "BF16"):
+            if stored.types[name] not in FLOATS:
                 raise Refused(f"{where} are quantised: {name} is {stored.types[name]}.")
             if stored.shapes[name] != shape:
                 found = stored.shapes[name]
                 raise Refused(f"{where} have {name} as {found}, but its {CONFIG} implies {shape}.")
         aliases = [names.link(network, alias).theirs[0] for alias in network.structure.ties]
-        spare = (*aliases, *names.derived, *names.carried)
+        spare = (*aliases, *names.derived, *names.copies, *names.carried)
         if unused := [n for n in stored.shapes if n not in wanted and not matches(n, spare)]:
             raise Refused(
                 f"{where} include {unused[0]} ({len(unused)} such in all), for which the model "

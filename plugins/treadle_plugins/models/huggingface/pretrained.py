@@ -5,18 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Self, TypeAlias
 
 from pydantic import Field
 
 from treadle import Adapter, Codec, Finding, Model, Operational, PathOrName, Plan, Refused
 from treadle_plugins.adapters.tuning import Tuning
+from treadle_plugins.models.huggingface.names import matches
 from treadle_plugins.models.huggingface.source import KEY, RECORD, Source
+from treadle_plugins.models.huggingface.tensors import StoredTensors, write_file
 from treadle_plugins.models.huggingface.vocabulary import RowMap
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_CARRIED = "carried.safetensors"
 
 Size: TypeAlias = Annotated[int, Field(ge=1)]
 Rate: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
@@ -58,6 +65,8 @@ class Pretrainable(Model):
     def save(self, folder: Path) -> None:
         if self._source:
             self._source.save(folder)
+        if carried := self._carried():
+            write_file(folder / _CARRIED, carried)
 
     def load(self, folder: Path) -> Self:
         if not (self.pretrained and (folder / RECORD).is_file()):
@@ -147,13 +156,14 @@ class Pretrainable(Model):
                 f"have {rows:,} rows. Use their own tokenizer, or put its tokenizer.json beside "
                 "them, so that rows can be matched by token."
             )
-        if own.size > rows:
-            raise Refused(
-                f"{KEY}: the tokenizer in {self.pretrained} has {own.size:,} tokens, but the "
+        # Gemma 3's tokenizer has a special token for images that its text model has no row for.
+        if not own.special.all.issuperset(range(rows, own.size)):
+            self._source.refuse_new_run(
+                f"the tokenizer in {self.pretrained} has {own.size:,} tokens, but the "
                 f"weights have only {rows:,} rows. Keep the tokenizer that they were trained with "
                 "there, and give the new one as tokenizer.path."
             )
-        matched = RowMap.by_token(own, codec)
+        matched = RowMap.by_token(own, codec, rows)
         if matched.shared < self.min_shared_tokens:
             raise Refused(
                 f"tokenizer: it doesn't fit the weights of {self.pretrained}: the two have only "
@@ -171,32 +181,25 @@ class Pretrainable(Model):
                 f"Try: {' '.join(f'model.{name}=null' for name in wrong)}"
             )
 
-    def _token_ids(self, settings: dict[str, Any], codec: Codec) -> dict[str, Any]:
-        """The settings such as `eos_token_id`, for `codec`: those in `settings`, or its own."""
-        special = codec.special
-        own = {"bos": special.start, "eos": special.end, "pad": special.pad}
-        found: dict[str, Any] = {f"{role}_token_id": index for role, index in own.items()}
-        named = self._source.named_tokens if self._source else {}
-        ids = {token: index for index, token in enumerate(codec.vocabulary() or ())}
-
-        def renumbered(index: Any) -> int | None:
-            if not isinstance(index, int):
-                return None
-            return (
-                ids.get(named.get(index, "\0")) if named else index if index < codec.size else None
+    def _open_tensors(self, rename: Callable[[str], str] = str) -> StoredTensors:
+        assert self._source is not None
+        stored = StoredTensors(self._source.weight_files, rename)
+        if stored.repeated:
+            self._source.refuse_new_run(
+                f"the weights of {self.pretrained} hold {stored.repeated[0]} twice. Fetch them "
+                "again into an empty folder."
             )
+        return stored
 
-        for key, value in settings.items():
-            if key.endswith("_token_id"):
-                new = [renumbered(i) for i in (value if isinstance(value, list) else [value])]
-                if kept := [index for index in new if index is not None]:
-                    found[key] = kept if isinstance(value, list) else kept[0]
-                elif value is None or key not in found:
-                    found[key] = None
-        return found
+    def _carried_names(self) -> tuple[Sequence[str], Callable[[str], str]]:
+        """Patterns of weights that are exported as they came, and how stored names are spelt."""
+        return (), str
 
-    def _generation_config(self, codec: Codec) -> dict[str, Any]:
-        if self._source is None:
-            return self._token_ids({}, codec)
-        config, settings = self._source.config, self._source.generation
-        return settings | self._token_ids(config | settings, codec)
+    def _carried(self) -> dict[str, Tensor]:
+        patterns, rename = self._carried_names()
+        if self._source is None or not patterns:
+            return {}
+        saved = self._source.saved
+        files = list(saved.glob(_CARRIED)) if saved else self._source.weight_files
+        stored = StoredTensors(files, rename)
+        return {name: stored.read(name) for name in stored.shapes if matches(name, patterns)}

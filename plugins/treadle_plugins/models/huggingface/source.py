@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import xxhash
 from treadle import Codec, Refused
 from treadle_plugins.huggingface_files import fetch_snapshot, is_local
 from treadle_plugins.tokenizers.codec import JsonCodec
-from treadle_plugins.tokenizers.pretrained import read_pretrained
+from treadle_plugins.tokenizers.pretrained import find_tokenizer, read_tokenizer
 
 KEY = "model.pretrained"
 RECORD = "treadle_model.json"
@@ -20,7 +21,7 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _FORMAT = 1
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_ADAPTER = "adapter_config.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -29,7 +30,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise Refused(f"{KEY}: can't read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise Refused(f"{KEY}: {path} is not valid JSON ({error}). Fetch it again.") from None
+        raise Refused(
+            f"{KEY}: {path} is not valid JSON ({error}). Correct it, or fetch it again."
+        ) from None
     if not isinstance(value, dict):
         raise Refused(f"{KEY}: {path} should hold a JSON object.")
     return value
@@ -45,21 +48,40 @@ class Source:
     def __init__(self, name: str, revision: str | None, saved: Path | None = None) -> None:
         self.name, self.saved, self._revision = name, saved, revision
         self._record = read_json(saved / RECORD) if saved else {}
+        self._warned: set[str] = set()
         if self._record.get("format", _FORMAT) > _FORMAT:
             raise Refused(f"{saved} was written by a newer Treadle. Upgrade to open it.")
+
+    def refuse_new_run(self, message: str) -> None:
+        """Refuse what older versions let pass. A run that one of them began is only warned."""
+        if self.saved is None or self._record.get("strict"):
+            raise Refused(f"{KEY}: {message}")
+        if message not in self._warned:
+            self._warned.add(message)
+            logging.getLogger("treadle").warning(
+                f"This run goes on as it began. A new run would be refused: {message}"
+            )
+
+    def _refuse_adapter(self, folder: Path) -> None:
+        if (folder / _ADAPTER).is_file():
+            self.refuse_new_run(
+                f"{self.name} holds an adapter ({_ADAPTER}), which transformers would apply. Give "
+                "a folder with the two merged, as by peft's merge_and_unload, or the base alone."
+            )
 
     @cached_property
     def _described_in(self) -> Path:
         if Path(self.name).is_file():
             raise Refused(f"{KEY}: {self.name} is a file. Give the folder that holds it.")
         folder = self.saved or fetch_snapshot(
-            self.name, [CONFIG, GENERATION], key=KEY, revision=self._revision
+            self.name, [CONFIG, GENERATION, _ADAPTER], key=KEY, revision=self._revision
         )
         if (folder / "config.yaml").is_file() and (folder / "manifest.json").is_file():
             raise Refused(
                 f"{KEY}: {self.name} is a run folder. Give the folder that `treadle export` "
                 "writes from it, or go on from the run with run.parent."
             )
+        self._refuse_adapter(folder)
         if not (folder / CONFIG).is_file():
             raise Refused(f"{KEY}: {self.name} has no {CONFIG}, so it is not a Hugging Face model.")
         return folder
@@ -93,11 +115,17 @@ class Source:
     @cached_property
     def codec(self) -> Codec | None:
         """The tokenizer that the weights were trained with, if it lies beside them."""
-        folder = self._fetch(_VOCABULARIES, any_will_do=True)
-        if not any((folder / name).is_file() for name in _VOCABULARIES):
+        if (path := find_tokenizer(self.name, KEY, self.commit)) is None:
             return None
-        source = self.name if self.saved is None else str(folder)
-        return JsonCodec(read_pretrained(source, KEY, self.commit))
+        try:
+            return JsonCodec(read_tokenizer(path, KEY))
+        except Refused as error:
+            cause = str(error).removeprefix(f"{KEY}: ")
+            if path.suffix in (".model", ".tiktoken"):  # The run may have a conversion of it.
+                logging.getLogger("treadle").warning(f"{KEY}: rows are matched by id, as {cause}")
+            else:
+                self.refuse_new_run(cause)
+            return None
 
     def lacks_weights(self) -> bool:
         """As far as can be told without downloading them."""
@@ -107,6 +135,8 @@ class Source:
     @cached_property
     def weight_files(self) -> list[Path]:
         folder = self._fetch((WEIGHTS, INDEX), any_will_do=True)
+        if self.saved and not self._record.get("strict"):
+            self._refuse_adapter(folder)
         if (folder / WEIGHTS).is_file():
             return [folder / WEIGHTS]
         if not (folder / INDEX).is_file():
@@ -136,7 +166,7 @@ class Source:
         write_json(folder / CONFIG, self.config)
         write_json(folder / GENERATION, self.generation)
         record = {"format": _FORMAT, "commit": self.commit, "tokens": self.named_tokens}
-        write_json(folder / RECORD, record)
+        write_json(folder / RECORD, record | {"strict": True})
 
     def _fetch(self, names: tuple[str, ...], any_will_do: bool = False) -> Path:
         """The folder with `names`. If they were downloaded before, the hub isn't asked."""

@@ -14,6 +14,9 @@ from treadle_plugins.models.huggingface.source import INDEX, KEY, WEIGHTS, write
 if TYPE_CHECKING:
     from torch import Tensor
 
+FLOATS = ("F64", "F32", "F16", "BF16")
+"""The types in which weights can be trained."""
+
 FILE_BYTES = 2 << 30
 """The size at which an export starts another file, and so the most that it holds in memory."""
 
@@ -25,11 +28,14 @@ class StoredTensors:
         self._places: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.types: dict[str, str] = {}
+        self.repeated: list[str] = []
         for path in files:
             try:
                 with safe_open(path, "numpy") as file:
                     for stored in file.keys():  # noqa: SIM118  (it isn't a dict)
                         name, header = rename(stored), file.get_slice(stored)
+                        if name in self._places:
+                            self.repeated.append(name)
                         self._places[name] = (path, stored)
                         self.shapes[name] = tuple(header.get_shape())
                         self.types[name] = header.get_dtype()

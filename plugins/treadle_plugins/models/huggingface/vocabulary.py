@@ -27,8 +27,10 @@ class RowMap:
         return cls([[index] for index in range(size)], size, kept=size, moved=0, dropped=0)
 
     @classmethod
-    def by_token(cls, old: Codec, new: Codec) -> RowMap:
-        old_tokens, new_tokens = old.vocabulary() or (), new.vocabulary()
+    def by_token(cls, old: Codec, new: Codec, rows: int | None = None) -> RowMap:
+        """Tokens of `old` beyond the `rows` that the weights have count as new."""
+        size = min(old.size, rows or old.size)
+        old_tokens, new_tokens = (old.vocabulary() or ())[:size], new.vocabulary()
         old_ids = {token: index for index, token in enumerate(old_tokens) if token}
         roles = {getattr(new.special, role): getattr(old.special, role) for role in _ROLES}
         sources: list[list[int]] = []
@@ -45,7 +47,9 @@ class RowMap:
                 sources.append([roles[index]])
             else:
                 sources.append(old.pieces(token) if token else old.encode(new.decode([index])))
-        return cls(sources, old.size, kept, moved, dropped=old.size - kept - moved)
+        if size < old.size:
+            sources = [[row for row in source if row < size] for source in sources]
+        return cls(sources, size, kept, moved, dropped=size - kept - moved)
 
     @property
     def is_identity(self) -> bool:
