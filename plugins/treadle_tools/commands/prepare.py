@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from treadle.console import log
+from treadle.errors import TreadleError
 from treadle.ranks import signals
 from treadle_tools.commands.arguments import (
     OVERRIDES_FOLLOW,
@@ -16,12 +17,12 @@ from treadle_tools.commands.arguments import (
     LockedOption,
     OverridesArgument,
     RecipeArgument,
+    job_of,
     print_json,
 )
 
 if TYPE_CHECKING:
-    pass
-from treadle_tools.commands.arguments import job_of
+    from treadle.job.job import Job
 
 app = typer.Typer()
 
@@ -36,7 +37,7 @@ def prepare(
     locked: LockedOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit the tokenizer and encode the data into the cache."""
+    """Fit the tokenizer, encode the data into the cache, and download any starting weights."""
     with signals.interrupting():
         from treadle.job.stages import parse_shard
 
@@ -44,6 +45,9 @@ def prepare(
         job = job_of(recipe, overrides, locked)
         job.check(slots=("data", "tokenizer"))
         job.prepare_data(share)
+        if share is None:
+            job.check(slots=("tokenizer",))  # Some findings need the tokens.
+            _fetch_weights(job)
     assert job.plan.prepared is not None
     stores = job.plan.prepared.stores
     if share is not None:
@@ -56,3 +60,13 @@ def prepare(
         documents, tokens = sum(s.documents for s in own), sum(s.tokens for s in own)
         place = os.path.commonpath([store.path for store in own])
         print(f"{split}: {documents:,} documents, {tokens:,} tokens, in {place}")
+
+
+def _fetch_weights(job: Job) -> None:
+    """So that nodes without a network can train. The data is of use even if this fails."""
+    assert job.plan.codec is not None
+    if job.plan.model.starts_pretrained:
+        try:
+            job.plan.model.prepare(job.plan.codec)
+        except TreadleError as error:
+            log.warning(f"The data is prepared, but training would stop at {error}")
