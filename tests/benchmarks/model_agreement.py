@@ -29,6 +29,11 @@ SIZES = {
     "num_local_experts": 4, "num_experts_per_tok": 2, "ffn_dim": 64, "word_embed_proj_dim": 48,
     "rotary_dim": 8,
 }  # fmt: skip
+# The `kernels` package, if it is installed, needs a newer hub client than transformers 4 allows.
+WITHOUT_KERNELS = (
+    "import runpy, sys; sys.modules['kernels'] = None; del sys.argv[0]; "
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
+)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
 ARCHITECTURES = {
@@ -151,7 +156,7 @@ def main(root, old_transformers, kinds):
             print(f"{source.name}: {verdict} {detail}", flush=True)
     print(f"First losses: {dict(counts)}, within {largest:.1e}.")
     wrong = counts["DIFFERENT"] + check_exports(root)
-    command = [sys.executable, __file__, "--exports", str(root)]
+    command = [sys.executable, "-c", WITHOUT_KERNELS, __file__, "--exports", str(root)]
     return (
         subprocess.run(command, env=os.environ | {"PYTHONPATH": old_transformers}).returncode
         or wrong

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from treadle import Codec, Finding, Plan, Refused, Weights, did_you_mean, import_extra
 from treadle_plugins.models.hf import loading, rope
+from treadle_plugins.models.hf.exported import exported_config
 from treadle_plugins.models.huggingface.exported_config import token_ids, write_configs
 from treadle_plugins.models.huggingface.pretrained import Pretrainable, Rate, Size
 from treadle_plugins.models.huggingface.source import CONFIG, KEY, read_json
@@ -144,24 +145,9 @@ class HF(Pretrainable):
         carried = {name: tensor.to(model.dtype) for name, tensor in self._carried().items()}
         state = carried | model.state_dict()
         model.save_pretrained(folder, state_dict=state, max_shard_size=FILE_BYTES)
-        settings = self._exported_config(read_json(folder / CONFIG), config)
+        settings = exported_config(read_json(folder / CONFIG), stored, config)
         write_configs(folder, settings, self._source, codec, network.structure.causal)
         save_tokenizer(codec, folder, settings, network.structure.causal)
-
-    def _exported_config(self, written: dict[str, Any], config: Any) -> dict[str, Any]:
-        """`written` by transformers 5, with the source's own spellings and those that 4 reads."""
-        stored = self._source.config if self._source else {}
-        before = type(config).from_dict(copy.deepcopy(stored)).to_dict() if stored else {}
-        changed = {key for key, value in config.to_dict().items() if before.get(key) != value}
-        aliases = type(config).attribute_map
-        kept = {key: value for key, value in stored.items() if aliases.get(key, key) not in changed}
-        old_rope = rope.old_spelling(written)
-        if "rope_parameters" in changed or stored.get("rope_parameters"):
-            settings = written | kept | old_rope
-        else:
-            settings = written | old_rope | kept
-        of_weights = {key: written[key] for key in ("architectures", "dtype")}
-        return settings | of_weights | {"torch_dtype": written["dtype"]}
 
     def _carried_names(self) -> tuple[Sequence[str], Callable[[str], str]]:
         return loading.CARRIED, str

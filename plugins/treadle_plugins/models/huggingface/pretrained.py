@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 
 from pydantic import Field
 
@@ -88,7 +88,7 @@ class Pretrainable(Model):
             return tuple(range(self._stored_rows(), plan.vocab_size))
         if self._source.codec is None:
             return ()
-        known = set(self._source.codec.vocabulary() or ())
+        known = set((self._source.codec.vocabulary() or ())[: self._stored_rows()])
         return tuple(
             i for i, token in enumerate(plan.codec.vocabulary() or ()) if token not in known
         )
