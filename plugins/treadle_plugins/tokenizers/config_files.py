@@ -51,15 +51,24 @@ def read_config(folder: Path) -> dict[str, Any]:
         config |= read("special_tokens_map.json") | own
     else:
         config |= own | read("special_tokens_map.json")
-    if name := config.get("tokenizer_class") or _CLASS_OF_MODEL.get(config.get("model_type", "")):
+    usual = _CLASS_OF_MODEL.get(config.get("model_type", ""))
+    if name := config.pop("tokenizer_class", None) or usual:
         config["tokenizer_class"] = name.removesuffix("Fast")
     for role in _USUAL_NAMES:
         if role in config:
             config[role] = _content(config[role])
     _gather_special_tokens(config)
-    if "added_tokens_decoder" not in own:
-        config["added_tokens"] = read("added_tokens.json")
+    if "added_tokens_decoder" not in own and (file := folder / "added_tokens.json").is_file():
+        config["added_tokens"] = _added_tokens(file)
     return config | _templates(folder)
+
+
+def _added_tokens(file: Path) -> dict[str, int]:
+    ids = read_object(file)
+    for token, index in ids.items():
+        if not str(index).isdecimal():
+            raise Refused(f"tokenizer: in {file}, the id of {token!r} is {index!r}, not a number.")
+    return {token: int(index) for token, index in ids.items()}
 
 
 def _content(token: Any) -> Any:
@@ -142,7 +151,7 @@ def _listed_tokens(config: dict[str, Any]) -> list[dict[str, Any]]:
     special_names = {*map(config.get, _USUAL_NAMES), *config.get("additional_special_tokens", ())}
     for name, index in config.get("added_tokens", {}).items():
         special = name in special_names
-        tokens.append(added_token(name, int(index), special=special) | {"normalized": not special})
+        tokens.append(added_token(name, index, special=special) | {"normalized": not special})
     return tokens
 
 

@@ -92,4 +92,4 @@ def read_byte_pairs(
 
 def _lines(path: Path) -> list[str]:
     # Not `splitlines`: vocabularies hold U+2028 and the like as tokens.
-    return read_text(path).rstrip("\n").split("\n")
+    return read_text(path).removesuffix("\n").split("\n")

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # No setting of ours changes these, and transformers has several ways to say the same with them.
 _AS_STORED = ("activation_function", "head_dim", "hidden_act", "n_inner", "num_key_value_heads")
-_PORTS = {
+PORTS = {
     "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama",
     "gpt2": "gpt", "bert": "bert",
 }  # fmt: skip
@@ -49,7 +49,7 @@ class Ported(Pretrainable):
     def _reader(self, plugin: str) -> ConfigReader:
         assert self._source is not None
         kind = self._source.config.get("model_type")
-        if (port := _PORTS.get(str(kind), "hf")) != plugin:
+        if (port := PORTS.get(str(kind), "hf")) != plugin:
             raise Refused(
                 f"{KEY}: {self.pretrained} has the model_type {kind!r}, which `{plugin}` doesn't "
                 f"cover. Try: model={port} {KEY}={self.pretrained}"
