@@ -10,6 +10,7 @@ import numpy as np
 from treadle import Adapter, Recipe, conf
 from treadle.testing import Trial, sample_documents
 from treadle_plugins import adapters, callbacks, datasets, models, optimizers, tokenizers
+from treadle_plugins.tuning_trials import tuning_trials
 
 
 def partners(causal: bool, adapter: Adapter | None = None) -> Recipe:
@@ -43,6 +44,7 @@ def trials(folder: Path) -> list[Trial]:
     sources = {"text": text, "synthetic": conf(datasets.Synthetic)(tokens=20_000)}
     csv_logger = {"_target_": "lightning.fabric.loggers.CSVLogger", "root_dir": str(folder / "csv")}
     return [
+        *tuning_trials(folder, documents),
         Trial(text),
         Trial(conf(datasets.Blend)(sources=sources, weights={"text": 3, "synthetic": 1})),
         Trial(conf(datasets.Hub)(path=str(corpus.parent))),

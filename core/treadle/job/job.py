@@ -104,6 +104,7 @@ class Job:
         }
         if weights := self.plan.model.prepare(self.plan.codec):
             self.fingerprints["weights"] = weights
+        self.fingerprints |= self.plan.prepare_frozen()
         self.check()
 
     def remaining_stages(self) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from treadle.config.overrides import Overrides, as_lines
@@ -23,6 +23,8 @@ class Scores:
     loss: float | None
     perplexity: float | None
     bits_per_byte: float | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The objective's own, such as DPO's `accuracy`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,11 @@ class EvalResult(Scores):
     """For a blend, the scores on each source."""
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        found = dataclasses.asdict(self)
+        for scores in (found, *found["sources"].values()):
+            if not scores["metrics"]:
+                del scores["metrics"]
+        return found
 
     def __str__(self) -> str:
         scored = ", ".join(self.data) if self.data else self.split

@@ -114,7 +114,7 @@ def describe(title: str, figures: dict[str, Any]) -> str:
     for label, found in ((title, figures), *((f"  {n}", f) for n, f in figures["sources"].items())):
         parts = [
             f"{name.replace('_', ' ')} {value:{',.2f' if name == 'perplexity' else '.4f'}}"
-            for name, value in found.items()
+            for name, value in (found | found.get("metrics", {})).items()
             if isinstance(value, float)
         ]
         lines.append(f"{label}: {', '.join(parts) or 'no targets'}")
@@ -123,17 +123,19 @@ def describe(title: str, figures: dict[str, Any]) -> str:
 
 def _figures(metrics: dict[str, float], is_likelihood: bool) -> dict[str, Any]:
     """From `split/name` and `split/name/source` to nested figures, with perplexity."""
-    by_source: dict[str, dict[str, float | None]] = {"": {}}
+    by_source: dict[str, dict[str, Any]] = {"": {}}
     for key, value in metrics.items():
         name, _, source = key.partition("/")[2].partition("/")
         by_source.setdefault(source, {})[name] = value
     for source, found in by_source.items():
-        loss = found.get("loss")
+        loss = found.pop("loss", None)
         by_source[source] = {
             "loss": loss,
             "perplexity": math.exp(min(loss, 700)) if loss is not None and is_likelihood else None,
-            "bits_per_byte": None,
-        } | found
+            "bits_per_byte": found.pop("bits_per_byte", None),
+        }
+        if found:
+            by_source[source]["metrics"] = found
     return {**by_source.pop(""), "sources": by_source}
 
 
