@@ -51,6 +51,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(conf(datasets.Megatron)(paths=(str(folder / "tokens"),), split=(80, 10, 10))),
         Trial(conf(datasets.Tokens)(paths=(str(folder / "tokens.bin"),))),
         Trial(conf(tokenizers.BPE)(vocab_size=400)),
+        Trial(conf(tokenizers.WordPiece)(vocab_size=400)),
         Trial(conf(tokenizers.HF)(path=str(vocabulary))),
         Trial(conf(tokenizers.Extended)(base=str(vocabulary), new_tokens=40)),
         Trial(conf(models.Llama)(layers=2, width=32, heads=4, kv_heads=2)),
