@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from treadle.config.keys import flatten, is_operational, is_under
 from treadle.contracts.component import Finding
+from treadle.contracts.tokenizer import Codec
+from treadle.plan.manifest import READING
 from treadle.store.checkpoints.catalog import (
     Checkpoints,
     Damaged,
@@ -37,8 +39,11 @@ def fits(plan: Plan) -> Iterator[Finding]:
     if (codec := plan.known_codec) is None:
         return  # The vocabulary is unknown until the data is prepared.
     if parent.manifest["fingerprints"]["tokenizer"] != codec.fingerprint():
-        yield Finding("error", "run.parent", "that run used another tokenizer.")
-        return
+        if not _was_read_earlier(plan, parent, codec):
+            yield Finding("error", "run.parent", "that run used another tokenizer.")
+            return
+        message = "an older Treadle read its tokenizer. The ids mean the same, but text may be cut "
+        yield Finding("warning", "run.parent", f"{message}differently now.")
     saved = parent.manifest["shapes"]
     if parent.is_partial:
         theirs = origin.plan_of_parent(plan.replace(codec=codec), parent)
@@ -54,6 +59,17 @@ def fits(plan: Plan) -> Iterator[Finding]:
     if changes := _changes(plan, parent, "model"):
         message = f"its weights were trained with {changes}, and may not suit other values."
         yield Finding("warning", "run.parent", message)
+
+
+def _was_read_earlier(plan: Plan, parent: SavedCheckpoint, codec: Codec) -> bool:
+    """Whether the parent had the same settings and vocabulary, before a correction to a reader."""
+    folder = RunFolder(parent.path.parent.parent)
+    if not folder.exists() or folder.manifest().get("reading", 1) >= READING:
+        return False
+    if folder.config().tree["tokenizer"] != plan.config.tree["tokenizer"]:
+        return False
+    theirs = plan.tokenizer.load(folder.tokenizer).vocabulary()
+    return theirs is not None and theirs == codec.vocabulary()
 
 
 def _changes(plan: Plan, parent: SavedCheckpoint, *prefixes: str) -> str:
