@@ -15,7 +15,7 @@ from pydantic import Field
 
 from treadle import Codec, Example, Finding, Model, PathOrName, Refused, RunFolder, Sample
 from treadle_plugins.models import GPT, HF, Llama
-from treadle_plugins.models.huggingface.ported import _PORTS as PORTS
+from treadle_plugins.models.huggingface.ported import PORTS
 from treadle_plugins.models.huggingface.source import KEY, Source
 from treadle_plugins.objectives.causal import Causal
 
