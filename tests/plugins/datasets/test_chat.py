@@ -87,15 +87,26 @@ def test_markers_typed_in_a_message_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        ({"conversations": [{"from": "human", "value": "Add\n\n1, 2"}, {"from": "gpt", "value": "3"}]}, {}),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "Add\n\n1, 2"},
+                    {"from": "gpt", "value": "3"},
+                ]
+            },
+            {},
+        ),
         ({"instruction": "Add", "input": "1, 2", "output": "3"}, {}),
         ({"instruction": "Add\n\n1, 2", "input": "", "output": 3}, {}),
         ({"prompt": PLAIN["messages"][:1], "completion": PLAIN["messages"][1:]}, {}),
         ({"Q": "Add\n\n1, 2", "A": "3"}, {"prompt": "q", "reply": "a"}),
         ({"talk": PLAIN["messages"]}, {"reply": "talk"}),
-        ({"messages": [PLAIN["messages"][0], say("Assistant", [{"type": "text", "text": "3"}])]}, {}),
+        (
+            {"messages": [PLAIN["messages"][0], say("Assistant", [{"type": "text", "text": "3"}])]},
+            {},
+        ),
     ],
-)  # fmt: skip
+)
 def test_every_shape_gives_the_same(row, settings, tmp_path):
     first, second = stored(tmp_path, [PLAIN]), stored(tmp_path, [row], **settings)
     assert first == second
@@ -127,16 +138,24 @@ REFUSES_SYSTEM = "{{ raise_exception('No system!') if messages[0].role == 'syste
 @pytest.mark.parametrize(
     ("row", "template", "fault"),
     [
-        ({"messages": [say("narrator", "a"), say("assistant", "b")]}, None, "'narrator' is unknown"),
+        (
+            {"messages": [say("narrator", "a"), say("assistant", "b")]},
+            None,
+            "'narrator' is unknown",
+        ),
         ({"messages": [say("user", "a")]}, None, "no reply"),
         ({"messages": [say("user", "a"), say("assistant", " ")]}, None, "message 2 is empty"),
-        ({"messages": [say("user", [{"type": "image"}]), say("assistant", "b")]}, None, "isn't text"),
+        (
+            {"messages": [say("user", [{"type": "image"}]), say("assistant", "b")]},
+            None,
+            "isn't text",
+        ),
         ({"messages": [say("user", "\ud800"), say("assistant", "b")]}, None, "surrogate"),
         ({"text": "a"}, None, "data.prompt=NAME"),
         ({**PLAIN, "system": "Hi"}, REFUSES_SYSTEM, "refuses this chat: 'No system!'"),
         (WITH_TOOLS, chats.MOVES_SYSTEM, "leaves out the call"),
     ],
-)  # fmt: skip
+)
 def test_a_bad_row_is_refused_with_its_place_or_counted(row, template, fault, tmp_path):
     rows = [PLAIN, row, PLAIN]
     with pytest.raises(Refused, match=rf"rows.jsonl, line 2: .*{fault}.*data.skip_bad=true"):

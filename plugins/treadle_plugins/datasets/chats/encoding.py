@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle import Refused
 from treadle.data import Arrays, digest
@@ -40,7 +41,7 @@ class ChatEncoder:
         self.stops = self._find_stops()
         """The special tokens with which this template ends a reply."""
         self._stop = _any_of(self.stops)
-        self.key = digest(_VERSION, source, self._template.variables)
+        self.key = digest(_VERSION, source, self._template.variables, definition.added)
 
     def encode(self, chat: Conversation, train_on: TrainOn) -> Arrays:
         """`tokens`, and a `mask` that is 1 at each target."""
@@ -55,6 +56,8 @@ class ChatEncoder:
         tokenizer = self._unescaping_tokenizer if _BREAK in text else self._tokenizer
         encoding = tokenizer.encode(text, add_special_tokens=False)
         tokens = np.array(encoding.ids, np.uint32)
+        if _BREAK in text:
+            self._refuse_forged_markers(text, tokens)
         mask = np.full(len(tokens), train_on == "all", np.uint8)
         replies, end = chat.replies(), 0
         for index in replies[-1:] if train_on == "last_reply" else replies:
@@ -111,6 +114,14 @@ class ChatEncoder:
         while self._markers.search(value):  # One may lie inside another.
             value = self._markers.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
         return value
+
+    def _refuse_forged_markers(self, text: str, tokens: NDArray[np.uint32]) -> None:
+        """A unigram vocabulary can still match a special token as an ordinary piece."""
+        for marker in set(self._markers.findall(text.replace(_BREAK, ""))):
+            count = np.count_nonzero(tokens == self._definition.ids[marker])
+            if count > text.count(marker) and marker != self._definition.unknown_token:
+                fault = f"a message spells {marker!r}, which this tokenizer can't keep as text"
+                raise BadChat(fault, "chats that spell a special token", "Remove it")
 
     def _find_stops(self) -> tuple[str, ...]:
         """What follows a reply, both in the middle of a chat and at its end."""

@@ -27,7 +27,7 @@ from treadle import (
     Workspace,
     is_url,
 )
-from treadle.data import SPLITS, Arrays, Part, Record, RecordDataset, Skipped, digest
+from treadle.data import SPLITS, Arrays, Part, Record, RecordDataset, Skipped
 from treadle_plugins.datasets import rows
 from treadle_plugins.datasets.chats.messages import SHARED_FIELDS, BadChat, Conversation
 from treadle_plugins.datasets.chats.packing import Overlong, PackedRecords, Packing, fitted_lengths
@@ -169,7 +169,7 @@ class Templated(RecordDataset):
 
     def encoder(self, codec: Codec) -> _RecordEncoder:
         _, encoder = self._chat_encoder(codec)
-        return _RecordEncoder(digest(encoder.key), lambda chats: self._encode(encoder, chats))
+        return _RecordEncoder(encoder.key, lambda chats: self._encode(encoder, chats))
 
     def _chat_encoder(self, codec: Codec) -> tuple[Source, ChatEncoder]:
         from treadle_plugins.datasets.chats.encoding import ChatEncoder
@@ -203,7 +203,9 @@ class Templated(RecordDataset):
     def check(self, plan: Plan) -> Iterator[Finding]:
         key = plan.key_of(self)
         findings = list(self._mistakes(plan, key))
-        yield from findings or (findings := list(self._source().findings(plan, key, self._records)))
+        if not findings:
+            findings = list(self._source().findings(plan, key, self._records))
+        yield from findings
         if any(finding.level == "error" for finding in findings):
             return
         if plan.prepared is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from treadle import Codec, Finding, Plan, Refused, Weights, did_you_mean, import_extra
+from treadle.data import RecordDataset
 from treadle_plugins.models.hf import loading, rope
 from treadle_plugins.models.hf.exported import exported_config
 from treadle_plugins.models.huggingface.exported_config import token_ids, write_configs
@@ -73,9 +74,17 @@ class HF(Pretrainable):
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         yield from super().check(plan)
+        network = cast("HFNetwork", plan.base_network)
+        if network.keeps_documents_apart:
+            return
+        model = type(network.model).__name__
         if getattr(plan.objective, "mask_documents", False):
             key = "objective.mask_documents"
-            yield Finding("error", key, "`hf` can't keep documents apart.", f"{key}=false")
+            yield Finding("error", key, f"{model} can't keep documents apart.", f"{key}=false")
+        for key, part in plan.components():
+            if isinstance(part, RecordDataset):
+                message = f"{model} can't keep apart the chats that share a sequence."
+                yield Finding("error", key, f"{message} Choose another model.")
 
     def prepare(self, codec: Codec) -> str | None:
         if self._source is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,10 @@ from treadle.nn import Batch, Network, Output, Structure
 PREFIX = "model."
 
 _PROBE = (1.0, 1024.0)
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_POSITIONS_FOR_MASK = re.compile(
+    r'mask(_function)?\([^()]*position_ids=position_ids|"position_ids": position_ids'
+)
 _GLOBAL_GENERATOR = threading.Lock()
 
 
@@ -54,11 +59,27 @@ class HFNetwork(Network):
             flops_per_token=6 * (sum(map(_count, blocks)) + head.weight.numel()) + attention,
         )
 
+    @functools.cached_property
+    def keeps_documents_apart(self) -> bool:
+        """Whether tokens meet only in attention, whose mask ends wherever positions start again.
+
+        transformers makes such a mask if the model's code hands it the positions.
+        """
+        layers = set(getattr(self.model.config, "layer_types", None) or ())
+        is_recurrent = getattr(self.model, "_is_stateful", False)
+        if not self.structure.causal or is_recurrent or not layers <= _ATTENTION_LAYERS:
+            return False
+        code = inspect.getsource(type(self.model.base_model).forward)
+        masks = "create_causal_mask" in code or "create_sliding_window_causal_mask" in code
+        return masks and _POSITIONS_FOR_MASK.search(code) is not None
+
     def forward(self, batch: Batch) -> Output:
         options: dict[str, Any] = dict(self._options)
-        if batch.segments is not None:
-            if self.structure.causal:
-                raise Refused("objective: `hf` can't keep the documents of a sequence apart.")
+        if batch.segments is not None and self.structure.causal:
+            if not self.keeps_documents_apart:
+                raise Refused("objective: this `hf` model can't keep a sequence's documents apart.")
+            options["position_ids"] = batch.positions
+        elif batch.segments is not None:
             options["attention_mask"] = (batch.segments == batch.segments[:, :1]).long()
         probed = self.model(input_ids=batch.tokens, return_dict=True, **options).logits
         hidden, self._hidden = self._hidden, None
