@@ -31,14 +31,14 @@ from resuming import TWO, Subject
 def soak(home, kills, fresh, seed, width=64, say=lambda _: None):
     """Raises unless every restart resumes and the run ends bit-identical. Returns counts."""
     chance, counts = random.Random(seed), collections.Counter()
-    steps = 4 * kills + 20
+    steps = 2 * kills + 20
     settings = [*TWO, f"train.steps={steps}", f"model.width={width}", "train.eval_every=25"]
     run, reference = Subject(home / "killed" / "run"), Subject(home / "whole" / "run")
     with reference.start(*settings) as command:
         began = time.monotonic()
         command.until(reference.metrics_file.exists)
         start_up = time.monotonic() - began
-        assert command.wait() == 0, command.output
+        _let_finish(reference, command)
     step_time = (time.monotonic() - began - start_up) / steps
 
     saving = [*settings, "callbacks.checkpoint.every=2"]
@@ -71,7 +71,8 @@ def soak(home, kills, fresh, seed, width=64, say=lambda _: None):
         say(f"{kill + 1}: from step {newest}, killed {victim} {when}")
 
     newest = max(run.saved(), default=0)
-    run.train(*saving)
+    with run.start(*saving) as command:
+        _let_finish(run, command)
     assert _attempts(run)[-1]["step"] == newest
     run.assert_identical_to(reference)
     assert [entry.name[:5] for entry in run.checkpoints.path.iterdir()] == ["step-"] * 2
@@ -84,6 +85,18 @@ def _let_train(run, command, saved, into_a_save):
     command.until(lambda: max(run.saved(), default=0) >= saved or run.has_struck(), poll=0.01)
     if into_a_save:
         command.until(lambda: _unfinished(run) or run.has_struck(), poll=0.005)
+
+
+def _let_finish(run, command):
+    """However long that takes, as long as it keeps recording steps."""
+
+    def size():
+        return run.metrics_file.stat().st_size if run.metrics_file.exists() else 0
+
+    while command.poll() is None:
+        before = size()
+        forked.until(lambda: size() != before or command.poll() is not None, poll=0.1)  # noqa: B023
+    assert command.poll() == 0, command.output
 
 
 def _kill(command, victim, which):

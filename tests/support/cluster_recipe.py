@@ -6,6 +6,7 @@ The switches are files in the folder that SWITCHES names.
 import json
 import os
 import random
+import resource
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,10 @@ class Mishaps(Callback):
         if switch("").is_dir():
             seen = {"NOTE": os.environ.get("NOTE"), "shape": ctx.plan.shape}
             switch(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(seen))
+            names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PYTORCH_CUDA_ALLOC_CONF")
+            node = {name: os.environ.get(name) for name in names}
+            node["files"] = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            switch(f"node-{os.environ['RANK']}.json").write_text(json.dumps(node))
 
     def on_step_end(self, ctx):
         from treadle.ranks import signals

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import forked
+import warm_shell
 from clusters import needs_slurm, until
 from treadle import Config, Job, Refused, RunFolder
 from treadle.job.api import launch
@@ -106,6 +107,41 @@ def test_two_nodes_requeue_after_a_signal_and_match_the_local_run(
     assert not [f for f in tmp_path.rglob("*") if f.is_file() and secret.encode() in f.read_bytes()]
 
 
+@pytest.fixture
+def in_an_ngc_image(tmp_path):
+    """Overrides that give each task the variables that pyxis and enroot's PyTorch hook set."""
+    program = tmp_path / "python"
+    program.write_text(
+        "#!/bin/bash\n"
+        "export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS\n"
+        'export MASTER_ADDR=$(scontrol show hostname "$SLURM_STEP_NODELIST" | head -n 1)\n'
+        "export MASTER_PORT=$((61000 + SLURM_JOB_ID % 4536))\n"
+        f'exec {warm_shell.shell().programs / "python"} "$@"\n'
+    )
+    program.chmod(0o755)
+    return [f"launcher.python={program}", "launcher.prepare_shards=1"]
+
+
+@needs_slurm
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_in_an_ngc_image_each_node_starts_its_ranks(
+    site, submit, in_an_ngc_image, matches_local, nodes
+):
+    shape = [f"launcher.nodes={nodes}", "launcher.devices=2"]
+    folder = submit(*in_an_ngc_image, *shape, "run.stages=prepare,train,eval")
+    assert ending(folder) == "done", logs(folder)
+    assert json.loads((site.switches / "rank-1.json").read_text())["shape"] == [nodes, 2]
+    assert folder.status()["stages"] == ["train", "eval"]
+    matches_local(folder)
+
+
+@needs_slurm
+def test_a_job_that_was_planned_for_gpus_does_not_train_without_any(submit, in_an_ngc_image):
+    folder = submit(*in_an_ngc_image, "launcher.sbatch.gpus-per-node=null")
+    assert ending(folder) == "failed"
+    assert "Slurm gave the job none" in folder.status()["message"]
+
+
 @needs_slurm
 def test_a_failed_prepare_leaves_nothing_pending(site, submit, corpus, tmp_path):
     bad = shutil.copytree(corpus.partition("=")[2], tmp_path / "bad")
@@ -129,7 +165,7 @@ def test_only_crashes_are_requeued_and_only_while_the_run_gets_on(submit, stand_
     assert (tmp_path / "starts").read_text().count("\n") == 3
     assert "Not requeuing" in logs(folder)
 
-    assert ending(submit(*stand_in("exit 1"))) == "failed"
+    assert ending(submit(*stand_in("exit 2"))) == "failed"
     assert (tmp_path / "starts").read_text().count("\n") == 4
 
 

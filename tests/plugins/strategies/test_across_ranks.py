@@ -1,0 +1,81 @@
+"""What shows only with several ranks: the order of sums, and what tensor parallelism keeps."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+import tiny
+from treadle import Config, Plan
+from treadle.nn import Batch
+from treadle.testing import spawn
+
+
+def engine_of(*overrides):
+    from treadle.loop.weights import build_engine
+    from treadle.ranks.peers import Peers
+
+    peers = Peers("cpu")
+    plan = Plan.of(Config.resolve(tiny.FILE, overrides), assumed_shape=peers.shape)
+    plan = plan.replace(codec=plan.known_codec)
+    engine, _ = build_engine(plan, peers.fabric)
+    torch.manual_seed(0)
+    for shard in engine.parameters.values():
+        shard.local.normal_(0, 0.2)
+    engine.weights_changed()
+    return plan, engine
+
+
+def batch_of(sequences, tokens):
+    ids = torch.randint(256, (sequences, tokens), generator=torch.Generator().manual_seed(1))
+    return Batch.of_tokens(ids).replace(targets=ids, weights=torch.ones(ids.shape))
+
+
+def skip_a_block_on_rank_1():
+    _, engine = engine_of("strategy=ddp", "model.layers=4")
+    network, blocks = engine.root.network, engine.blocks
+
+    def gradients(blocks_run):
+        network.blocks = torch.nn.ModuleList(blocks_run)
+        engine.forward_backward([batch_of(2, 16)])
+        return {name: gradient.clone() for name, gradient in engine.gradients().items()}
+
+    fewer = [blocks[0], *blocks[2:]]
+    with_all, with_fewer = gradients(blocks), gradients(fewer)
+    mixed = gradients(fewer if torch.distributed.get_rank() else blocks)
+    for name, gradient in mixed.items():
+        torch.testing.assert_close(gradient, (with_all[name] + with_fewer[name]) / 2)
+
+
+def test_ddp_sums_the_right_gradients_when_ranks_skip_different_blocks():
+    assert spawn(skip_a_block_on_rank_1, 2, timeout=120) == [0, 0]
+
+
+def measure_a_block(result):
+    from treadle.plan.memory import saved_per_token
+
+    # The partitioner decides what is kept, so no kernels need to be built.
+    torch.compile = functools.partial(torch.compile, backend="aot_eager_decomp_partition")
+    shape = ["model.layers=1", "model.width=128", "model.ffn=448", "model.kv_heads=4"]
+    plan, engine = engine_of("strategy=tp", "train.compile=true", "train.seq_len=44", *shape)
+    tokens, sizes = 3 * 44, {}
+
+    def note(tensor):
+        if (size := tensor.untyped_storage().nbytes() // 4) % (tokens // 4) == 0:
+            sizes[tensor.untyped_storage().data_ptr()] = size / tokens
+        return tensor
+
+    angles = [torch.ones(1, 44, 16)] * 2
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        engine.blocks[0](torch.randn(3, 11, 128, requires_grad=True), *angles, None)
+    if torch.distributed.get_rank() == 0:
+        estimate = saved_per_token(plan.network.blocks[0], plan, "none")
+        result.write_text(json.dumps([sum(sizes.values()), estimate]))
+
+
+def test_the_estimate_for_tensor_parallelism_counts_gathered_inputs(tmp_path):
+    assert spawn(measure_a_block, 4, tmp_path / "result", timeout=300) == [0] * 4
+    kept, estimated = json.loads((tmp_path / "result").read_text())
+    print(f"kept {kept}, estimated {estimated}")
+    assert estimated == pytest.approx(kept, rel=0.1)
