@@ -34,17 +34,14 @@ class Allowance:
     def of(cls, archive: str, size: int) -> Self:
         return cls(archive, max(FREE_BYTES, MOST_EXPANSION * size))
 
-    def expect(self, size: int) -> None:
-        if self.spent + size > self.limit:
+    def spend(self, size: int) -> None:
+        self.spent += size
+        if self.spent > self.limit:
             raise Refused(
                 f"{printable(self.archive)}: it expands past the limit, which is {MOST_EXPANSION} "
                 f"times an archive's size and at least {FREE_BYTES // 10**6} MB. If you trust "
                 "it, unpack it and name the folder."
             )
-
-    def spend(self, size: int) -> None:
-        self.expect(size)
-        self.spent += size
 
     def metered(self, read: Read) -> Read:
         def counted(size: int) -> bytes:
@@ -68,17 +65,18 @@ def members(
     for name, size, stream in _zipped(archive) if kind == "zip" else _tarred(archive, allowance):
         allowance.spend(_BYTES_PER_MEMBER)
         name = "/".join(part for part in name.split("/") if part not in ("", ".", ".."))
+        allowance.spend(size if kind == "tar" else 0)  # A tar is read through, wanted or not.
         if reason := selection.reason_to_leave(name):
             yield Skipped(reason)
         elif stream is None:
             yield _LINKS
         else:
-            allowance.expect(size)
+            allowance.spend(size if kind == "zip" else 0)
             yield Source(
                 path=f"{archive.path}/{name}",
                 name=f"{archive.name}/{name}",
                 named=False,
-                stream=stream_of(allowance.metered(stream)),
+                stream=stream_of(stream),
                 size=size,
             )
     allowance.depth -= 1

@@ -26,6 +26,9 @@ _MARKS = (
 class NoRoomError(Exception):
     """A document is within the limit, but too large for this process's memory."""
 
+    def __init__(self, line: int | None = None) -> None:
+        self.line = line
+
 
 def declared_for(path: str, encodings: Encodings) -> str | None:
     """The encoding that the user named for a file. Of several patterns, the longest wins."""
@@ -88,12 +91,17 @@ def lines(stream: TextIO) -> Iterator[str | None]:
         ended = not block or block.endswith("\n")
         return block
 
+    number = 0
     while line := stream.readline(_IN_MEMORY):
+        number += 1
         if len(line) < _IN_MEMORY or line.endswith("\n"):
             yield line
             continue
         ended = False
-        yield _measured(line, more)
+        try:
+            yield _measured(line, more)
+        except NoRoomError:
+            raise NoRoomError(number) from None
         while more():
             pass
 

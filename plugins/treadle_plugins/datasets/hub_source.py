@@ -178,15 +178,17 @@ class HubSource:
     @contextmanager
     def _library(self) -> Iterator[Any]:
         datasets = import_extra("datasets", "hub", "data=hub")
-        # Otherwise it imports torch, only to make its streams fit for a DataLoader.
-        had_torch, datasets.config.TORCH_AVAILABLE = datasets.config.TORCH_AVAILABLE, False
+        # It would import torch to suit a DataLoader, and ask another server for the columns' types.
+        config = datasets.config
+        before = config.TORCH_AVAILABLE, config.USE_PARQUET_EXPORT
+        config.TORCH_AVAILABLE = config.USE_PARQUET_EXPORT = False
         try:
             with hub_errors(self.path, "data.path"):
                 yield datasets
         except (ValueError, FileNotFoundError, datasets.exceptions.DatasetsError) as error:
             raise Refused(f"data.path: can't read {self.path}: {error}") from None
         finally:
-            datasets.config.TORCH_AVAILABLE = had_torch
+            config.TORCH_AVAILABLE, config.USE_PARQUET_EXPORT = before
 
     def _documents(
         self, layout: _Layout, paths: Sequence[str], commit: str | None, convert: Convert

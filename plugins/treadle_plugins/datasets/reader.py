@@ -82,7 +82,7 @@ class Reader:
         """What `convert` makes of a file on disk. `selection` chooses inside archives."""
         file = extent.file
         try:
-            with _explained(str(file.path)), open_extent(extent) as source:
+            with _explained(str(file.path), extent), open_extent(extent) as source:
                 yield from self._read(
                     source, selection, convert, Allowance.of(source.path, file.size)
                 )
@@ -198,13 +198,16 @@ def _binary(source: Source, head: str) -> Skipped:
 
 
 @contextmanager
-def _explained(path: str) -> Iterator[None]:
+def _explained(path: str, extent: Extent | None = None) -> Iterator[None]:
     """Turn what goes wrong below the level of rows into a refusal that names the file."""
     try:
         yield
-    except (NoRoomError, MemoryError):
+    except (NoRoomError, MemoryError) as error:
+        where = printable(path)
+        if isinstance(error, NoRoomError) and error.line:
+            where += f", line {error.line + (extent.lines_before() if extent else 0)}"
         raise Refused(
-            f"{printable(path)}: a document is larger than the limit of "
+            f"{where}: the document is larger than the limit of "
             f"{document_room() // 10**6} MB that the memory of this process sets. Cut it into "
             "several (for plain text, data.unit=paragraph does), or prepare with more memory."
         ) from None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from treadle import Finding, LocalPath, Split, Workspace, is_url
 from treadle.data import DocumentDataset, Part, Splitter
 from treadle_plugins.datasets import earlier
+from treadle_plugins.datasets.chats.rendered import RenderedChats
 from treadle_plugins.datasets.corpus import Corpus, text_bytes
 from treadle_plugins.datasets.decoding import Encodings
 from treadle_plugins.datasets.fields import CHOOSE_FIELD, texts_in
@@ -56,7 +57,9 @@ class Text(DocumentDataset):
     """Skip and count rows that can't be read, instead of stopping at the first."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:
-        return self._corpus().findings(plan, key_of(self, plan), partial(texts_in, self.field))
+        key, watched = key_of(self, plan), RenderedChats(partial(texts_in, self.field))
+        yield from self._corpus().findings(plan, key, watched)
+        yield from watched.findings(plan, key)
 
     def estimate(self, bytes_per_token: float) -> Mapping[str, tuple[float, float, float]]:
         deadline = time.monotonic() + 1

@@ -76,3 +76,22 @@ def test_folders_and_patterns_at_a_url(tmp_path, ending):
     for name in "ab":
         write_jsonl(tmp_path / "corpus" / f"{name}.jsonl", [name])
     assert fetched(f"file://{tmp_path}/corpus{ending}", tmp_path / "cache") == ["a", "b"]
+
+
+def test_a_renewed_signature_finds_the_same_copy(server, tmp_path):
+    assert fetched(f"{server.url}/a.jsonl?X-Amz-Signature=first", tmp_path) == ["one"]
+    assert fetched(f"{server.url}/a.jsonl?X-Amz-Signature=second", tmp_path) == ["one"]
+    assert len(list(tmp_path.glob("downloads/*/a.jsonl"))) == 1
+    assert not any(b"Signature" in file.read_bytes() for file in tmp_path.rglob("*.json"))
+
+
+def test_without_a_network_the_last_copy_serves(server, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(downloads, "warn_of_kept", warnings.append)
+    assert fetched(f"{server.url}/a.jsonl", tmp_path) == ["one"]
+    server.shutdown()
+    server.server_close()
+    assert fetched(f"{server.url}/a.jsonl", tmp_path) == ["one"]
+    assert "couldn't download" in warnings[0]
+    with pytest.raises(Failed, match="in 4 attempts"):
+        fetched(f"{server.url}/a.jsonl", tmp_path / "empty")
