@@ -136,7 +136,8 @@ class Corpus:
         encoding = declared_for(str(file.path), self.reader.encoding)
         if suffix_of(name) in (*ARCHIVE_SUFFIXES, ""):  # It may have files of its own.
             return [name, file.named, encoding, self.reader.encoding, self.include, self.exclude]
-        return [Path(name.lower()).suffixes, file.named, encoding]
+        chosen = [self.include, self.exclude] if file.named else None  # Likewise, by its content.
+        return [Path(name.lower()).suffixes, file.named, encoding, chosen]
 
 
 def content_of(extents: Sequence[Extent], cache: Path) -> str:

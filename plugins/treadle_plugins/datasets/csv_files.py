@@ -10,7 +10,7 @@ from typing import Literal, TextIO, TypeAlias
 
 from treadle import Refused
 from treadle.data import MAX_DOCUMENT_BYTES, Skipped
-from treadle_plugins.datasets.decoding import is_too_large, lines
+from treadle_plugins.datasets.decoding import LINE_ENDS, is_too_large, lines
 from treadle_plugins.datasets.rows import Record, Row, Rows, matching
 
 Quoting: TypeAlias = Literal["auto", "standard", "none"]
@@ -19,7 +19,7 @@ _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # For a file of one column. No valid text holds it.
 _LINES_ABOVE_HEADER = 20
 _MALFORMED = "malformed rows"
-_QUOTE_THEN_MORE = re.compile(r'"(?:[^"]|"")*+".')
+_LINE_END = re.compile(r"\r\n?|\n")
 _NO_QUOTING = "If quotation marks are just text in this file, say data.quoting=none"
 
 
@@ -106,9 +106,9 @@ def _quoting_in(head: str, header: _Header) -> Quoting:
     if header.delimiter not in ("\t", _NO_DELIMITER):
         return "standard"
     tab = header.delimiter
-    cell = re.compile(rf'("(?:[^"]|"")*+")(?=[{tab}\r\n]|\Z)|"(?:[^"]|"")*+\Z|([^{tab}\r\n]+)')
+    cell = re.compile(rf'("(?:[^"]|"")*+")(?=[{tab}\n]|\Z)|"(?:[^"]|"")*+\Z|([^{tab}\n]+)')
     shown: Quoting = "auto"
-    for quoted, plain in cell.findall(head):
+    for quoted, plain in cell.findall(_LINE_END.sub("\n", head)):
         whole_rows = quoted.count(tab) == quoted.count("\n") * (len(header.names) - 1)
         if '""' in quoted[1:-1] or not whole_rows:
             return "standard"
@@ -128,9 +128,9 @@ class _Body:
         self._header = header
         self._rows = rows
         self._quoting = _quoting_in(head, header) if asked == "auto" else asked
-        self._lenient = asked == "auto" and header.delimiter in ("\t", _NO_DELIMITER)
-        # Where every line ends in CRLF, those inside cells are the file's and not the text's.
-        self._all_crlf = head.count("\r\n") == head.count("\n") > 0
+        # Where all line ends are alike, those inside cells are the file's and not the text's.
+        ends = set(_LINE_END.findall(head.removesuffix("\r")))
+        self._line_end = ends.pop() if len(ends) == 1 else "\n"
         self._number = header.line
 
     def _next_line(self) -> str | None:
@@ -154,8 +154,6 @@ class _Body:
         plain = header.split(line)
         if self._quoting == "none" or '"' not in line:
             return plain
-        if self._lenient and header.fits(line) and any(map(_QUOTE_THEN_MORE.match, plain)):
-            return plain
         may_be_text = self._quoting == "auto" and header.delimiter == "\t"
         record = csv.reader(
             self._continued(taken, number),
@@ -166,9 +164,12 @@ class _Body:
         try:
             cells = next(record)
         except csv.Error as error:
-            is_text = may_be_text and line.endswith("\n") and all(map(header.fits, taken))
-            if "end of data" in str(error) and not is_text:
-                raise self._never_closed(number) from None
+            is_text = may_be_text and line.endswith(LINE_ENDS) and all(map(header.fits, taken))
+            if "end of data" in str(error):
+                if not is_text:
+                    raise self._never_closed(number) from None
+            elif self._quoting == "auto" and len(taken) == 1 and header.fits(line):
+                is_text = True  # As in: "Hello," she said.
             self._again.extendleft(reversed(taken[1:]))
             del taken[1:]
             if is_text:
@@ -212,7 +213,7 @@ class _Body:
                 return rows.bad(number, fault, _MALFORMED, fix)
             # Some writers leave out empty cells at the end, so those alone may be missing.
             if any(map(str.strip, header.names[len(cells) :])):
-                if not last_line.endswith("\n"):
+                if not last_line.endswith(LINE_ENDS):
                     fix = "The file ends in mid-row: copy it again"
                     return rows.bad(number, fault, _MALFORMED, fix)
                 if len(cells) - 1 <= max(header.columns.values()):
@@ -222,8 +223,7 @@ class _Body:
         for field, value in values.items():
             if skipped := rows.unreadable(number, value):
                 return skipped
-            if self._all_crlf:
-                values[field] = value.replace("\r\n", "\n")
+            values[field] = value.replace(self._line_end, "\n")
         return Record(values, number, rows)
 
 

@@ -13,6 +13,7 @@ Encodings: TypeAlias = str | Mapping[str, str] | None
 """One encoding for all files, or one for the files that match each pattern."""
 
 UTF_8 = "utf-8-sig"
+LINE_ENDS = ("\n", "\r")
 
 _IN_MEMORY = 2**24
 _MARKS = (
@@ -88,13 +89,13 @@ def lines(stream: TextIO) -> Iterator[str | None]:
     def more() -> str:
         nonlocal ended
         block = "" if ended else stream.readline(BLOCK)
-        ended = not block or block.endswith("\n")
+        ended = not block or block.endswith(LINE_ENDS)
         return block
 
     number = 0
     while line := stream.readline(_IN_MEMORY):
         number += 1
-        if len(line) < _IN_MEMORY or line.endswith("\n"):
+        if len(line) < _IN_MEMORY or line.endswith(LINE_ENDS):
             yield line
             continue
         ended = False

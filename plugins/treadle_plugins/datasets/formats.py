@@ -38,7 +38,8 @@ def identify(source: Source, head: str, asked: Format, fields: Sequence[str]) ->
         raise Refused(f"{path}: this is a web page. Download the file that the page links to.")
     if suffix == ".zip" or (raw.startswith(b"PK\3\4") and not suffix and source.named):
         return "zip"
-    if suffix in ARCHIVE_SUFFIXES or raw[257:263] in (b"ustar\0", b"ustar "):
+    is_marked = raw[257:263] in (b"ustar\0", b"ustar ") and b"\0" in raw[:257]
+    if suffix in ARCHIVE_SUFFIXES or (is_marked and (source.named or not suffix)):
         return "tar"
     kind = _FORMATS.get(suffix) if asked == "auto" else asked
     if asked == "auto" and raw.startswith(PARQUET + b"\x15"):

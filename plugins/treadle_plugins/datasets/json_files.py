@@ -17,13 +17,14 @@ MOST_VALUES = 10**7
 _DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string has only one meaning.
 _CONTENT = re.compile(r"[^ \t\n\ufeff]")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_PREAMBLE = re.compile(r"\A((//|#|```).*\n)+")  # Comments and fences, which are then refused.
 _TOO_MANY = f"the row holds more values than the limit of {MOST_VALUES:,}"
 _PADDING = " \t\n\ufeff\x1a"  # Files joined by `cat` keep their marks of start and end.
 
 
 def is_one_per_line(head: str) -> bool:
     """Whether a file that begins so is JSON Lines, rather than an array or indented objects."""
-    first, _, rest = head.lstrip(_PADDING).partition("\n")
+    first, _, rest = _PREAMBLE.sub("", head.lstrip(_PADDING)).partition("\n")
     if first.startswith("["):
         return False
     return not (first.rstrip().endswith(("{", "[", ",")) and rest.lstrip()[:1] == '"')

@@ -98,6 +98,11 @@ class Listing:
                 f"No line end follows the last row of {printable(unended[0].path)}{others}. If "
                 "the file was cut short, so was that row."
             )
+        if isinstance(encodings, str) and len(files) > 1 and "utf" not in encodings.lower():
+            yield (
+                f"All {len(files):,} files are read as {encodings}, which garbles any that are "
+                f"UTF-8. To name only some, set `encoding` to {{PATTERN:{encodings}}}."
+            )
         if isinstance(encodings, Mapping) and not kinds.keys() & {*ARCHIVE_SUFFIXES}:
             for pattern in encodings:
                 if not any(ends_like(str(file.path), pattern) for file in files):

@@ -142,7 +142,7 @@ class Reader:
             encodings=self.encoding,
         )
         if kind == "csv":
-            text = decoded(source.stream, encoding, "\n" if "\n" in head else None)
+            text = decoded(source.stream, encoding, newline="")
             return csv_files.read_delimited(text, rows, head, self.quoting)
         text = decoded(source.stream, encoding)
         if kind == "jsonl":

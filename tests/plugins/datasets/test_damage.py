@@ -57,13 +57,10 @@ def test_a_cut_gives_a_refusal_or_whole_documents_and_a_count(tmp_path, name):
         found, skipped = result
         assert found == texts[: len(found)], place
         if name in ("a.jsonl", "a.csv", "a.tsv"):  # They have no mark at the end.
-            between_rows = (
-                content[place - 1 : place + 1].strip(b"\r\n") != content[place - 1 : place + 1]
-            )
-            in_last_cell = (
-                name != "a.jsonl" and content[:place].rstrip(b"0123456789")[-1:] in b",\t"
-            )
-            assert skipped == 1 or between_rows or in_last_cell or not found, place
+            before, after = content[:place], content[place:]
+            between_rows = before.endswith((b"\r", b"\n")) or after.startswith((b"\r", b"\n"))
+            in_the_id = name != "a.jsonl" and before.rstrip(b"0123456789").endswith((b",", b"\t"))
+            assert skipped == 1 or between_rows or in_the_id, place
         elif ".jsonl." in name:  # Nor can a cut between two streams be seen.
             assert len(found) % len(thirds(texts)[0]) == 0, place
         else:

@@ -109,7 +109,7 @@ def test_a_nul_is_named_and_control_codes_are_spelled_out(tmp_path):
     for content in ("one\ntw\0o", "one\n" + "two" * 10**4 + "\0"):
         with pytest.raises(Refused, match=r"a\\x1b\[2J\.txt, line 2: a NUL byte"):
             read(tmp_path, {"a\x1b[2J.txt": content})
-    assert read(tmp_path, {"a\x1b[2J.txt": "a\0"}, "")[1] == {"text files with a NUL byte": 1}
+    assert read(tmp_path, {"a\x1b[2J.txt": "abc\0"}, "")[1] == {"text files with a NUL byte": 1}
 
 
 def test_archives_have_limits(tmp_path, monkeypatch):

@@ -84,6 +84,8 @@ SAME = {
     "commas.csv": table(),
     "excel.csv": "\ufeff" + table(";", ("ID", " Text ")).replace("\n", "\r\n"),
     "separator.csv": "sep=;\n\n" + table(";"),
+    "mac.csv": table().replace("\n", "\r"),
+    "mac.tsv": table("\t").replace("\n", "\r").replace("two\r\rlines\r", "two\n\nlines\n"),
     "column.csv": table(header=("text",)),
     "tabs.tsv": table("\t").encode("utf-16"),
     "a.parquet": parquet(id=range(5), TEXT=TEXTS),
