@@ -107,10 +107,9 @@ class Config:
         whole = json.loads(json.dumps(tree))  # Down to the plainest types.
         tree = {slot: secrets.conceal(node, slot) for slot, node in whole.items()}
         run = tree["run"]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
         run["name"] = run["name"] or source.name
         run["root"] = run["root"] or _from_environment("TREADLE_RUNS", Path("runs"))
-        run["cache"] = run["cache"] or _from_environment("TREADLE_CACHE", cache)
+        run["cache"] = run["cache"] or default_cache()
         _check_places(run)
         if not run["dir"]:
             stem = Path(run["root"], re.sub(r"[/\x00-\x1f]", "-", run["name"])[:60] + "-")
@@ -205,6 +204,11 @@ def _module_of(target: str) -> str:
     while target not in sys.modules and "." in target:
         target = target.rpartition(".")[0]
     return target
+
+
+def default_cache() -> str:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return _from_environment("TREADLE_CACHE", home / "treadle")
 
 
 def _from_environment(variable: str, default: Path) -> str:

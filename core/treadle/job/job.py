@@ -22,7 +22,8 @@ from treadle.plan.plan import Plan
 from treadle.plan.preflight import preflight
 from treadle.store import diagnoses, errors, lease, scheduled
 from treadle.store.files import write_json, write_text
-from treadle.store.folder import RunFolder
+from treadle.store.folder import REPAIR, RunFolder
+from treadle.store.recovery import recovery
 
 
 class Job:
@@ -37,19 +38,25 @@ class Job:
         self.config = config
         self.plan = Plan.of(config, assumed_hardware=hardware)
         self.folder = RunFolder(config.dir)
-        self.began_earlier = manifest.began_earlier(self.folder, self.plan)
+        self.began_earlier = False
         """Whether an older Treadle read this run's inputs. The run then goes on as it began."""
-        if self.began_earlier:
-            self.plan = self.plan.replace(
-                codec=self.plan.tokenizer.load(self.folder.tokenizer),
-                model=self.plan.model.load(self.folder.path / "model"),
-            )
+        with contextlib.suppress(Refused):  # A damaged folder, which `check` repairs or refuses.
+            self._go_on_as_it_began()
         self.dry_run = dry_run
         """Whether to stop short of starting or submitting anything."""
         self.fingerprints: dict[str, str] = {}
         self._reported: set[tuple[str, str]] = set()
         self._lease: lease.Lease | None = None
         self._log_sizes: dict[Path, int] = {}
+        self._is_to_recover = not dry_run
+
+    def _go_on_as_it_began(self) -> None:
+        if not self.began_earlier and manifest.began_earlier(self.folder, self.plan):
+            self.plan = self.plan.replace(
+                codec=self.plan.tokenizer.load(self.folder.tokenizer),
+                model=self.plan.model.load(self.folder.path / "model"),
+            )
+            self.began_earlier = True
 
     @property
     def is_main(self) -> bool:
@@ -62,8 +69,15 @@ class Job:
         return self._lease is not None and self._lease.is_replaced()
 
     def check(self, slots: Sequence[str] | None = None) -> None:
-        """Print new warnings, and refuse on errors. `slots` limits it to those components."""
+        """Print new warnings, and refuse on errors. `slots` limits it to those components.
+
+        The first whole check also repairs the run folder, and fetches the run from its remote.
+        """
         if slots is None:
+            if self._is_to_recover and not self._lease:
+                recovery().recover(self.config)
+                self._go_on_as_it_began()
+            self._is_to_recover = False
             self.check_folder()
         findings = preflight().findings(self.plan, slots)
         if self.dry_run:  # It fills no disk, and is often tried far from the cluster's.
@@ -127,10 +141,11 @@ class Job:
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        """Be the run folder's only writer, creating it if need be."""
+        """Be the run folder's only writer, creating it if need be, and mirror it to its remote."""
         with lease.hold(self.folder.path) as self._lease:
             try:
-                yield
+                with recovery().mirrored(self.config, self._lease):
+                    yield
             finally:
                 self._lease = None
 
@@ -183,6 +198,10 @@ class Job:
     def check_folder(self) -> None:
         """Refuse a `run.dir` that holds anything but this run. `check` includes this."""
         path = self.folder.path
+        if self.folder.has_lost_manifest():
+            if self._is_to_recover:
+                return
+            raise Refused(f"{path / 'manifest.json'} is missing or damaged. {REPAIR}")
         if not self.folder.exists():
             if path.is_file() or any(
                 not entry.name.startswith(".") and entry.name != "logs" for entry in path.glob("*")

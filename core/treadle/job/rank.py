@@ -17,6 +17,7 @@ from treadle.ranks.reporter import Reporter
 from treadle.ranks.watchdog import Watchdog
 from treadle.store import errors, lease
 from treadle.store.folder import RunFolder
+from treadle.store.recovery import recovery
 
 _LEAST_JOIN_SECONDS = 60
 """However short `train.timeout` is, ranks get this long to import torch and meet."""
@@ -55,7 +56,9 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
     held, refusal = reporter.lease, None
     if peers.rank == 0:
         try:
-            held = held or cleanup.enter_context(lease.hold(folder.path))
+            if held is None:
+                held = cleanup.enter_context(lease.hold(folder.path))
+                cleanup.enter_context(recovery().mirrored(plan.config, held))
             held.check()
             errors.clear(folder)
         except Refused as error:
@@ -77,6 +80,7 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
     with watchdog.unhurried():
         trainer.saver.close()
     peers.barrier()  # A launcher may take the first exit for the end of all.
+    watchdog.stop()  # Rank 0 may yet have to wait for an upload.
     return status
 
 

@@ -1,10 +1,13 @@
 """Runs a stage that is a single process, from a run folder."""
 
+import os
+
 from treadle.errors import Refused
 from treadle.job.job import Job
 from treadle.plan.stages import build_stage
 from treadle.store import lease
 from treadle.store.folder import RunFolder
+from treadle.store.recovery import recovery
 
 
 def run_stage(name: str, folder: RunFolder, shard: str | None = None) -> None:
@@ -15,6 +18,8 @@ def run_stage(name: str, folder: RunFolder, shard: str | None = None) -> None:
     lease.check_inherited(folder.path)
     done = folder.status().get("stages", [])
     folder.update_status(stages=list(dict.fromkeys([*done, name])))
+    if lease.ENVIRONMENT not in os.environ:  # No launcher is mirroring what the stage wrote.
+        recovery().recover(folder.config())
 
 
 def _prepare(folder: RunFolder, shard: str | None) -> None:

@@ -7,6 +7,7 @@ weights, which are the model's own or a parent's. Those must not have changed in
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from treadle.contracts.model import Weights
 from treadle.errors import Refused
 from treadle.loop.weights import derive_seed, initial_tensor
 from treadle.plan.plan import Plan
+from treadle.redaction import is_url
 from treadle.store.checkpoints.catalog import SavedCheckpoint, folder_name, parent_checkpoint
 from treadle.store.checkpoints.reading import TensorFiles
 from treadle.store.folder import RunFolder
@@ -143,10 +145,14 @@ def pinned_parent(plan: Plan, pinned: Mapping[str, Any] | None) -> SavedCheckpoi
     if pinned is None or plan.run.parent is None:
         return None
     advice = "This run still needs the weights that it began with. Put that checkpoint back."
+    named = plan.run.parent
+    if is_url(named):  # Only the checkpoint that is named is fetched.
+        named = re.sub(r":(last|best|\d+)$", "", named) + f":{pinned['step']}"
     try:
-        path = parent_checkpoint(plan.run.parent).path.with_name(folder_name(pinned["step"]))
+        path = parent_checkpoint(named, plan.config.cache).path
     except Refused as error:
         raise Refused(f"{error} {advice}") from None
+    path = path.with_name(folder_name(pinned["step"]))
     parent = SavedCheckpoint(path, pinned["step"])
     if not path.is_dir() or pin(parent) != pinned:
         raise Refused(f"run.parent: {path} is gone or has changed. {advice}")

@@ -30,7 +30,9 @@ def restore(state: TrainState, rank: Rank) -> bool:
         rank.say(f"Resuming from step {own.step}.")
         _resume(state, rank, own)
     elif parent is not None:
-        _branch(state, rank, rank.peers.from_main(parent_checkpoint(parent)))
+        _branch(
+            state, rank, rank.peers.from_main(parent_checkpoint(parent, state.plan.config.cache))
+        )
     else:
         if folder.metrics_file.exists():
             rank.say("No checkpoint had been saved, so this run starts again from step 0.")

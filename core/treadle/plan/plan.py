@@ -14,6 +14,7 @@ from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused, did_you_mean
 from treadle.plan.inherited import inherited_codec
 from treadle.plan.stages import later_stages
+from treadle.store.folder import REPAIR
 
 if TYPE_CHECKING:
     from treadle.config.resolved import Config
@@ -77,8 +78,12 @@ class Plan:
         stored = folder.config()
         config = config or stored
         plan = cls.of(config, assumed_hardware=Hardware.detect())
+        try:
+            codec = plan.tokenizer.load(folder.tokenizer)
+        except Refused as error:
+            raise Refused(f"{error}\n{REPAIR}") from None
         return plan.replace(
-            codec=plan.tokenizer.load(folder.tokenizer),
+            codec=codec,
             model=plan.model.load(folder.path / "model"),
             prepared=prepared if config.tree["data"] == stored.tree["data"] else None,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from treadle.config.resolved import Config
 
 FORMAT = 1
+REPAIR = "The `treadle train` command that began the run repairs it, and keeps the checkpoints."
 
 State = Literal["created", "running", "stopped", "failed", "done"]
 
@@ -34,6 +36,13 @@ class RunFolder:
 
     def exists(self) -> bool:
         return (self.path / "manifest.json").exists()
+
+    def has_lost_manifest(self) -> bool:
+        """Whether it is a run folder in all but that its manifest is missing or damaged."""
+        with contextlib.suppress(Refused):
+            if self._read("manifest.json"):
+                return False
+        return (self.path / "config.yaml").exists() and (self.path / "data.json").exists()
 
     def manifest(self) -> dict[str, Any]:
         manifest = self._read("manifest.json")
@@ -56,7 +65,10 @@ class RunFolder:
 
     def status(self) -> dict[str, Any]:
         """`state`, and once training has begun, `step`, `steps`, a `message` and `stages` done."""
-        return {"state": "created"} | self._read("status.json")
+        status = {"state": "created"} | self._read("status.json")
+        if not isinstance(status.get("stages", []), list):
+            raise Refused(f"{self.path / 'status.json'} is damaged: `stages` is no list. {REPAIR}")
+        return status
 
     def state(self) -> State:
         """As last recorded, except that a running run whose process is gone has failed."""
@@ -111,7 +123,7 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except ValueError as error:
-            raise Refused(f"{self.path / name} is damaged: {error}") from None
+            raise Refused(f"{self.path / name} is damaged: {error}. {REPAIR}") from None
         if not isinstance(value, dict):
-            raise Refused(f"{self.path / name} is damaged: it holds no JSON object.")
+            raise Refused(f"{self.path / name} is damaged: it holds no JSON object. {REPAIR}")
         return value

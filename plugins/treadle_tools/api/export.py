@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from treadle.errors import Refused, did_you_mean
 from treadle.job.api import begin_call
+from treadle.redaction import is_url, without_secrets
 from treadle_tools.api.arguments import ModelLike, PathLike, folder_of
 from treadle_tools.inference import exporting
 from treadle_tools.inference.trained import Trained
+from treadle_tools.recovery import publishing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +41,7 @@ def export(
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
     format: str | None = None,
 ) -> ExportResult:
-    """Write a run's model and tokenizer into `out`: a new folder, or an earlier export.
+    """Write a run's model and tokenizer into `out`: a new folder or URL, or an earlier export.
 
     The default `dtype` is the checkpoint's, which loses nothing. An adapter is merged into the
     model, unless `format`, such as `peft`, asks for it alone.
@@ -46,6 +50,11 @@ def export(
     if dtype is not None and dtype not in exporting.TYPES:
         hint = did_you_mean(str(dtype), exporting.TYPES)
         raise Refused(f"--dtype: there is no type {dtype!r}. {hint}")
-    trained, folder = Trained.open(folder_of(model), str(checkpoint)), Path(out).absolute()
-    files = exporting.export(trained, folder, dtype, format)
-    return ExportResult(step=trained.step, path=str(folder), files=files)
+    place = os.fspath(out)
+    if not is_url(place):
+        trained, folder = Trained.open(folder_of(model), str(checkpoint)), Path(place).absolute()
+        files = exporting.export(trained, folder, dtype, format)
+        return ExportResult(step=trained.step, path=str(folder), files=files)
+    with publishing.draft_for(place) as folder:
+        written = export(model, folder, checkpoint=checkpoint, dtype=dtype, format=format)
+    return dataclasses.replace(written, path=without_secrets(place))

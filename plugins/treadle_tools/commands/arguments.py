@@ -25,6 +25,9 @@ OverridesArgument: TypeAlias = Annotated[
     typer.Argument(metavar="[OVERRIDE]...", help="Such as optimizer.lr=1e-3 or model=gpt."),
 ]
 RunArgument: TypeAlias = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+ModelArgument: TypeAlias = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, or the URL of a run's remote.")
+]
 LockedOption: TypeAlias = Annotated[
     bool, typer.Option("--locked", help="Refuse unless all matches the recipe's lock file.")
 ]
@@ -52,9 +55,11 @@ def job_of(recipe: str, overrides: list[str] | None, locked: bool, dry_run: bool
 
 
 def run_folder(path: Path) -> RunFolder:
-    from treadle.store.folder import RunFolder
+    from treadle.store.folder import REPAIR, RunFolder
 
     folder = RunFolder(path.absolute())
+    if folder.has_lost_manifest():
+        raise Refused(f"{path / 'manifest.json'} is missing or damaged. {REPAIR}")
     if not folder.exists():
         raise Refused(f"{path} is not a run folder. `treadle runs` lists them.")
     return folder

@@ -6,11 +6,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from treadle_tools.commands.arguments import CheckpointOption, JsonOption, RunArgument, print_result
+from treadle_tools.commands.arguments import (
+    CheckpointOption,
+    JsonOption,
+    ModelArgument,
+    print_result,
+)
 
 
 def evaluate(
-    run: RunArgument,
+    run: ModelArgument,
     overrides: Annotated[
         list[str] | None,
         typer.Argument(

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from treadle_tools.commands.arguments import CheckpointOption, JsonOption, RunArgument, print_result
+from treadle_tools.commands.arguments import (
+    CheckpointOption,
+    JsonOption,
+    ModelArgument,
+    print_result,
+)
 
 
 def export(
-    run: RunArgument,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or an earlier export.")],
+    run: ModelArgument,
+    out: Annotated[
+        str, typer.Argument(metavar="OUT", help="A new folder or URL, or an earlier export.")
+    ],
     checkpoint: CheckpointOption = "last",
     dtype: Annotated[
         Literal["fp32", "bf16", "fp16"] | None,

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from treadle_tools.commands.arguments import CheckpointOption, JsonOption, RunArgument, print_json
+from treadle_tools.commands.arguments import CheckpointOption, JsonOption, ModelArgument, print_json
 
 
 def generate(
-    run: RunArgument,
+    run: ModelArgument,
     overrides: Annotated[
         list[str] | None,
         typer.Argument(metavar="[OVERRIDE]...", help="Such as train.precision=fp32."),

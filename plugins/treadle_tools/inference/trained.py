@@ -11,6 +11,9 @@ from treadle.errors import Refused
 from treadle.plan.plan import Plan
 from treadle.store.checkpoints.catalog import SavedCheckpoint, parent_checkpoint
 from treadle.store.folder import RunFolder
+from treadle_tools.recovery.copies import RunCopy
+from treadle_tools.recovery.holding import hold
+from treadle_tools.recovery.layout import retention
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,11 +32,14 @@ class Trained:
     """For one device of this machine, and without callbacks, which needn't be installed here."""
     checkpoint: SavedCheckpoint | None
     """None for the weights with which the run began, unless those were a parent's."""
+    is_start: bool = False
 
     @classmethod
     def open(cls, folder: RunFolder, which: str, overrides: Sequence[str] = ()) -> Trained:
         """`which` is `last`, `best`, `start` or a step."""
         stored = folder.config()
+        if isinstance(folder, RunCopy):  # The run's own cache was on another machine.
+            stored.tree["run"]["cache"] = str(folder.cache)
         config = replace(stored, tree=stored.tree | {"callbacks": {}})
         for override in map(Override.parse, overrides):
             if override.path[0] not in _CHANGEABLE:
@@ -43,13 +49,13 @@ class Trained:
                 )
         if overrides:
             config = config.override(overrides)
-        checkpoint: SavedCheckpoint | None
+        checkpoint = None
         if which not in _START:
             checkpoint = _select(folder, which)
-        else:
-            checkpoint = parent_checkpoint(stored.run.parent) if stored.run.parent else None
+        elif stored.run.parent:
+            checkpoint = parent_checkpoint(stored.run.parent, stored.cache)
         plan = Plan.open(folder, config).replace(assumed_shape=(1, 1))
-        return cls(folder, plan, checkpoint)
+        return cls(folder, plan, checkpoint, is_start=which in _START)
 
     @property
     def step(self) -> int:
@@ -66,7 +72,7 @@ class Trained:
         from treadle.loop.weights import initial_tensor
 
         network = self.plan.network
-        is_own = self.checkpoint in self.folder.checkpoints.list()
+        is_own = not self.is_start
         if self.checkpoint and is_own:
             given = origin.saved_weights(self.plan, self.checkpoint)
         elif self.checkpoint:
@@ -95,8 +101,10 @@ class Trained:
 
 def _select(folder: RunFolder, which: str) -> SavedCheckpoint:
     """`best` is by the metric for which the run kept its checkpoints."""
-    callbacks = folder.config().tree["callbacks"].values()
-    keeper: dict[str, str] = next((own for own in callbacks if "keep_best" in own), {})
-    return folder.checkpoints.select(
-        which, keeper.get("metric", "val/loss"), keeper.get("mode", "min")
-    )
+    keeper = retention(folder.config())
+    choice = (which, keeper.get("metric", "val/loss"), keeper.get("mode", "min"))
+    if isinstance(folder, RunCopy):
+        return folder.checkpoint(*choice, prefix="model-")
+    if folder.is_held():
+        return hold(lambda: folder.checkpoints.select(*choice))
+    return folder.checkpoints.select(*choice)

@@ -10,6 +10,7 @@ from treadle.config.keys import flatten, is_operational, is_under
 from treadle.contracts.component import Finding
 from treadle.contracts.tokenizer import Codec
 from treadle.plan.manifest import READING
+from treadle.redaction import is_url
 from treadle.store.checkpoints.catalog import (
     Checkpoints,
     Damaged,
@@ -17,6 +18,7 @@ from treadle.store.checkpoints.catalog import (
     parent_checkpoint,
 )
 from treadle.store.folder import RunFolder
+from treadle_tools.recovery.copies import fetch_parent
 
 if TYPE_CHECKING:
     from treadle.plan.plan import Plan
@@ -32,7 +34,10 @@ def fits(plan: Plan) -> Iterator[Finding]:
             if plan.codec is not None and own[-1].is_partial:
                 origin.require_base(plan, own[-1])
         return
-    parent = parent_checkpoint(plan.run.parent)
+    if is_url(plan.run.parent):  # Its tensors are fetched along with the data, and not to check.
+        parent = fetch_parent(plan.run.parent, plan.config.cache, whole=plan.prepared is not None)
+    else:
+        parent = parent_checkpoint(plan.run.parent)
     if plan.run.inherit == "all" and plan.steps is not None and plan.steps <= parent.step:
         message = f"the run goes on from its parent's step {parent.step}, so it must be longer."
         yield Finding("error", "train.steps", message, f"train.steps={2 * parent.step}")

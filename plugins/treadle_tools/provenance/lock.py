@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from treadle.config.identity import without_secrets_in
 from treadle.config.keys import flatten, is_operational, is_under
 from treadle.errors import Refused
 from treadle.job.job import Job
@@ -85,7 +86,7 @@ def enforce(job: Job, recipe: str, swept: Sequence[str] = ()) -> None:
 
 def _read(file: Path, command: str) -> dict[str, Any]:
     try:
-        stored: dict[str, Any] = json.loads(file.read_bytes())
+        stored: dict[str, Any] = without_secrets_in(json.loads(file.read_bytes()))
         if stored["format"] > FORMAT:
             raise Refused(f"{file} was written by a newer Treadle. Upgrade to use it.")
         for section in ("settings", "packages", "revisions", "fingerprints"):

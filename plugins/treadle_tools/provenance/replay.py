@@ -85,7 +85,7 @@ def _config(original: RunFolder, scratch: Path, last: int, overrides: Sequence[s
         for name, callback in callbacks.items()
         if name in ("checkpoint", "prune") or type(callback).sync is not Callback.sync
     ]
-    base = stored.override([*dropped, "run.stages=prepare,train"])
+    base = stored.override([*dropped, "run.stages=prepare,train", "run.remote=null"])
     config = base.override(overrides)
     if lines := identity.differences(base.identity, config.identity):
         raise Refused("A replay takes only overrides that keep the run:\n  " + "\n  ".join(lines))

@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from treadle.errors import Refused
+from treadle.redaction import is_url
 from treadle.store.files import sync_folder, write_text
+from treadle.store.recovery import recovery
 
 if TYPE_CHECKING:
     from treadle.contracts.model import Weights
@@ -175,8 +177,13 @@ class Checkpoints:
         )
 
 
-def parent_checkpoint(parent: str) -> SavedCheckpoint:
-    """The checkpoint that `run.parent` names: `RUN`, `RUN:STEP`, `RUN:best` or its own folder."""
+def parent_checkpoint(parent: str, cache: Path | None = None) -> SavedCheckpoint:
+    """The checkpoint that `run.parent` names: `RUN`, `RUN:STEP`, `RUN:best` or its own folder.
+
+    One in object storage is copied into `cache`.
+    """
+    if is_url(parent):
+        return recovery().parent(parent, cache)
     folder, colon, which = parent.rpartition(":")
     if not colon or Path(parent).is_dir():
         folder, which = parent, "last"

@@ -1,0 +1,59 @@
+"""Recovery as the core calls it: this module is a `treadle.store.recovery.Recovery`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from treadle.config.resolved import Config
+from treadle.errors import Refused
+from treadle.plan.manifest import differences
+from treadle.store import lease
+from treadle.store.folder import RunFolder
+from treadle_tools.recovery import fetching
+from treadle_tools.recovery.copies import parent
+from treadle_tools.recovery.mirror import Mirror
+from treadle_tools.recovery.repair import repair
+
+__all__ = ["mirrored", "parent", "recover"]
+
+
+def recover(config: Config) -> None:
+    folder = RunFolder(config.dir)
+    if _is_in_use(folder, wait=bool(config.run.remote)):
+        return
+    repair(folder, config)
+    if config.run.remote and fetching.catch_up(folder, config):
+        repair(folder, config)
+    is_ours = folder.exists() and not differences(folder.manifest(), config)
+    if config.run.remote and is_ours and folder.has_done(config.run.stages):
+        # No stage is left to run, so nothing else would complete an upload that failed.
+        with lease.hold(folder.path) as held, mirrored(config, held):
+            pass
+
+
+def _is_in_use(folder: RunFolder, wait: bool) -> bool:
+    """With `wait`, a holder that was killed a moment ago on another machine doesn't count."""
+    if not folder.is_held():
+        return False
+    if wait:
+        with contextlib.suppress(Refused):
+            lease.refuse_if_live(lease.Lease.newest(folder.path))
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def mirrored(config: Config, lease: lease.Lease) -> Iterator[None]:
+    if not config.run.remote:
+        yield
+        return
+    mirror = Mirror(config, lease)
+    mirror.start()
+    try:
+        yield
+    except Exception:
+        mirror.finish(must_succeed=False)
+        raise
+    else:
+        mirror.finish(must_succeed=True)
+    finally:
+        mirror.abandon()
