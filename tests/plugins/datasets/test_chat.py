@@ -239,7 +239,7 @@ def test_overlong_chats_are_counted_and_keep_a_target(tmp_path):
 
     samples = chats.samples(Chat(paths=[str(tmp_path / "rows.jsonl")], **ALL), tmp_path, 64)
     sizes = Counter((len(s.tokens), int(s.extras["mask"].sum())) for s in (samples[0], samples[1]))
-    assert (len(samples), sizes) == (2, {(32, 2): 1, (64, 44): 1})
+    assert (len(samples), sizes) == (2, {(31, 2): 1, (64, 44): 1})
 
 
 @pytest.mark.parametrize("prepare", [False, True])

@@ -239,7 +239,11 @@ def test_frozen_models_are_counted_in_memory(home):
         ("chat", ["objective=distill"], "objective.teacher: is needed"),
         ("distill", ["tokenizer=bytes"], "objective.teacher: it has another vocabulary"),
         ("distill", ["objective.teacher=/nowhere"], "objective.teacher: .*/nowhere"),
-        ("chat", ["model=hf", "model.architecture=bloom", "tokenizer=bytes"], "can't keep apart"),
+        (
+            "chat",
+            ["model=hf", "model.pretrained=null", "model.architecture=bloom", "tokenizer=bytes"],
+            "can't keep apart",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_by_the_check(kind, more, message, home):
