@@ -37,6 +37,8 @@ class Batch:
     """One over the step's number of sequences."""
     seq_len: int | None = None
     """The length of the examples, even where a rank has only a part of each."""
+    most_targets: int | None = None
+    """How many weights of the examples weren't 0, which the host knows without asking the GPU."""
 
     @classmethod
     def of(cls, examples: Sequence[Example], real: int | None = None) -> Batch:
@@ -61,6 +63,7 @@ class Batch:
             segments=stack(segments, np.int32) if masked else None,
             extras={name: stack([e.extras[name] for e in examples]) for name in first.extras},
             seq_len=len(first.tokens),
+            most_targets=sum(int(np.count_nonzero(e.weights)) for e in examples[:real]),
         )
 
     @classmethod

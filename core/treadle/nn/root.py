@@ -63,7 +63,8 @@ class Root(nn.Module):
         if self.instead_of_loss is not None:
             self.instead_of_loss(head, hidden, batch)
             return hidden.new_zeros(()), {}
-        loss, metrics = self.objective.terms(head, hidden, batch)
+        scored = _only_targets(hidden, batch) if known else (hidden, batch)
+        loss, metrics = self.objective.terms(head, *scored)
         totals = {name: sum_.detach() / copies for name, sum_ in {"loss": loss, **metrics}.items()}
         share = loss * scale
         for name, values in {**output.losses, **output.metrics}.items():
@@ -74,3 +75,16 @@ class Root(nn.Module):
             if name in output.losses:
                 share = share + total * batch.sequence_scale
         return share, totals
+
+
+def _only_targets(hidden: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+    """Where many tokens are no targets, as in chats, spare them their logits."""
+    if batch.most_targets is None:
+        return hidden, batch
+    count = (batch.most_targets // 128 + 1) * 128  # Whole tiles, for the matmuls.
+    if count > 0.9 * batch.weights.numel():
+        return hidden, batch
+    targets, weights = batch.targets.flatten(), batch.weights.flatten()
+    kept = (weights == 0).byte().argsort(stable=True)[:count]
+    chosen = hidden.flatten(0, 1).index_select(0, kept)
+    return chosen, batch.replace(targets=targets[kept], weights=weights[kept])
