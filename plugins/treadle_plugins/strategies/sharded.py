@@ -1,6 +1,7 @@
 """The engine for `fsdp2`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,14 @@ class ShardedEngine(MeshEngine):
             self.working_type, torch.float32, cast_forward_inputs=False
         )
         offload = CPUOffloadPolicy(pin_memory=on_gpu) if layout.offload else OffloadPolicy()
+        # Before 2.13, FSDP2 takes only floating-point parameters. The others then stay whole.
+        unsharded = {
+            name: slot
+            for name, slot in slots.items()
+            if not slot.tensor.is_floating_point() and torch.__version__ < "2.13"
+        }
+        for slot in unsharded.values():
+            slot.allocate(self.device)
         # One block at a time is whole, and unset, so no rank ever holds the model.
         self._modules: list[Any] = [*self.blocks, self.root]
         for module in self._modules:
@@ -48,11 +57,17 @@ class ShardedEngine(MeshEngine):
                 mesh=mesh,
                 mp_policy=precision,
                 offload_policy=offload,
+                ignored_params={slot.tensor for slot in unsharded.values()},  # type: ignore[misc]
                 reshard_after_forward=module is not self.root and not layout.keeps_gathered,
             )
         _reduce_unused_parameters(self._modules)
-        self._sharded: dict[str, Any] = {name: slot.tensor for name, slot in slots.items()}
-        return {
+        self._sharded: dict[str, Any] = {
+            name: slot.tensor for name, slot in slots.items() if name not in unsharded
+        }
+        whole = {name: self.shard(name, slot.tensor.detach()) for name, slot in unsharded.items()}
+        if self.mesh.state.rank != 0:
+            whole = {name: replace(shard, owner=False) for name, shard in whole.items()}
+        return whole | {
             name: self.shard(name, p._local_tensor.detach(), self.mesh.state.span(len(p))[0])
             for name, p in self._sharded.items()
         }

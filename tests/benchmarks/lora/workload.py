@@ -53,5 +53,5 @@ recipe = Recipe(
     model=conf(Llama)(pretrained="meta-llama/Llama-3.1-8B", adapter=conf(LoRA)()),
     optimizer=conf(AdamW)(lr=1e-4),
     callbacks={"checkpoint": None, "wandb": None, "turn": conf(InTurn)()},
-    train=Train(steps=5, seq_len=4096, global_batch=8, log_every=1, eval_tokens=0),
+    train=Train(steps=10, seq_len=4096, global_batch=8, log_every=3, eval_tokens=0),
 )

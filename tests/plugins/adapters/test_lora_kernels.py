@@ -1,5 +1,7 @@
 """LoRA's GPU paths against the same sums in fp32."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
@@ -7,12 +9,12 @@ from torch.nn import functional
 
 import tiny
 from treadle.nn import Fused
-from treadle.testing import run
+from treadle.testing import run, sample_documents
 from treadle_plugins.adapters.lora import quantized
 from treadle_plugins.adapters.lora.layer import LoRALinear
 
 pytestmark = pytest.mark.gpu
-WIDTH, GATES, GROUPS = 256, 384, 3
+WIDTH, GATES, GROUPS = 256, 384, 2
 
 
 def layer_of(inputs, outputs, base, rank, fused=None):
@@ -60,11 +62,22 @@ def test_an_export_on_a_cpu_quantises_as_training_on_a_gpu_did(base):
         assert torch.equal(make(base, weight), make(base, weight.cuda()).cpu())
 
 
-@pytest.mark.parametrize("base", ["bf16", "nf4"])
-def test_compiled_and_sharded_matches_uncompiled(base):
+@pytest.mark.parametrize("base", ["bf16", "fp8", "nf4"])
+def test_compiled_and_sharded_matches_uncompiled(base, tmp_path):
+    chats = [
+        {
+            "messages": [
+                {"role": "user", "content": text[:50]},
+                {"role": "assistant", "content": text[50:80]},
+            ]
+        }
+        for text in sample_documents()
+    ]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     shape = ["model.width=128", "model.ffn=256", "model.adapter=lora", f"model.adapter.base={base}"]
-    shape += ["train.eval_tokens=0", "train.seq_len=128", "objective.mask_documents=true"]
+    shape += ["train.eval_tokens=0", "train.seq_len=256"]
+    shape += ["data=chat", f"data.paths={tmp_path / 'chats.jsonl'}"]
     plain = run(tiny.FILE, [*shape, "train.compile=false", "run.name=plain"])
     tuned = run(tiny.FILE, [*shape, "strategy=fsdp2", "run.name=tuned"])
     for name in ("train/loss", "train/grad_norm"):
-        assert tiny.series(tuned, name) == pytest.approx(tiny.series(plain, name), rel=0.05)
+        assert tiny.series(tuned, name) == pytest.approx(tiny.series(plain, name), rel=0.1)

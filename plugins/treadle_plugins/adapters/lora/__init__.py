@@ -48,6 +48,15 @@ class LoRA(Adapter):
             message = "fp8 is for weights that train. Under LoRA, hold the base in FP8 instead."
             fix = f"train.precision=auto {_KEY}.base=fp8"
             yield Finding("error", "train.precision", message, fix)
+        if self.base != "bf16" and plan.layout.gathers:
+            import torch
+
+            if torch.__version__ < "2.13":
+                message = (
+                    f"torch {torch.__version__} can't shard a quantised base, so each rank holds "
+                    "all of it, which the memory estimate doesn't count. torch 2.13 shards it."
+                )
+                yield Finding("warning", f"{_KEY}.base", message)
         if self.base == "nf4":
             yield from self._check_nf4_cuts(plan)
 

@@ -31,7 +31,7 @@ def write(plan: Plan, weights: Weights, rank: int, alpha: float, folder: Path) -
             "This run began at run.parent. Unless that only trained this same adapter, load the "
             f"adapter onto the parent's export, and not onto {model.pretrained}."
         )
-    pairs, (row_ids, rows) = _pairs(plan, weights), _changed_rows(plan, model, weights)
+    pairs, (row_ids, rows) = pairs_of(plan, weights), _changed_rows(plan, model, weights)
     tensors = {f"{layer}.token_adapter.trainable_tokens_delta": t for layer, t in rows.items()}
     for layer, (a, b) in pairs.items():
         tensors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}
@@ -63,7 +63,7 @@ def write(plan: Plan, weights: Weights, rank: int, alpha: float, folder: Path) -
     save_tokenizer(plan.codec, folder, stored, causal)
 
 
-def _pairs(plan: Plan, weights: Weights) -> dict[str, tuple[Tensor, Tensor]]:
+def pairs_of(plan: Plan, weights: Weights) -> dict[str, tuple[Tensor, Tensor]]:
     """A and B, by transformers' name for their layer."""
     structure, pairs = plan.network.structure, {}
     for name, layer in plan.network.named_modules():
