@@ -22,6 +22,7 @@ import transformers
 import treadle
 
 MOST_TOKENS = 60
+QUIET = ["~callbacks.wandb", "callbacks.checkpoint.keep_best=0", "train.log_every=2"]
 
 
 def read(path):
@@ -38,7 +39,7 @@ def sft(data, work):
     """Short replies to learn from. No held-out question is trained on, nor any of OpenAssistant."""
     with (data / "eda-questions.csv").open(encoding="utf-8-sig", newline="") as file:
         answers = {row["Prompts"].strip(): row["Answers"].strip() for row in csv.DictReader(file)}
-    questions = sorted(question for question in answers if len(question) <= 100)
+    questions = sorted(question for question in answers if 0 < len(question) <= 100)
     random.Random(0).shuffle(questions)
     held_out = {"chip design": questions[:20]}
     prompts = [tree["prompt"] for tree in read(data / "oasst-trees.jsonl")]
@@ -56,7 +57,7 @@ def sft(data, work):
     rows = [row for row in rows if len(row["output"]) <= 200 and len("".join(row.values())) <= 350]
     overrides = [f"data.paths={write(work / 'chats.jsonl', rows)}", "data.split=100,0"]
     overrides += ["train.seq_len=256", "train.eval_tokens=0", f"run.dir={work / 'sft'}"]
-    run = treadle.train("smollm2_sft", [*overrides, "~callbacks.wandb"])
+    run = treadle.train("smollm2_sft", [*overrides, *QUIET])
     print(f"{len(rows)} chats, {run.metrics()[-1]['train/tokens']:,} tokens")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "export", padding_side="left")
@@ -94,7 +95,7 @@ def dpo(data, work):
     overrides = [f"data.paths={write(work / 'pairs.jsonl', pairs[:48])}", "train.seq_len=512"]
     overrides += [f"data.validation_paths={write(work / 'held-out.jsonl', pairs[48:])}"]
     overrides += ["train.eval_tokens=0", "run.stages=prepare,train", f"run.dir={work / 'dpo'}"]
-    run = treadle.train("smollm2_dpo", [*overrides, "~callbacks.wandb"])
+    run = treadle.train("smollm2_dpo", [*overrides, *QUIET])
     print(f"48 pairs, {run.metrics()[-1]['train/tokens']:,} tokens")
     print(treadle.evaluate(run))
 

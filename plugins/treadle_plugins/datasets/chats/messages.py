@@ -65,7 +65,8 @@ def first_cell(row: Record, fields: tuple[str, ...]) -> Any:
 
 def missing(row: Record, wanted: str, fix: str) -> BadChat:
     found = listed(row.value if isinstance(row.value, dict) else ())
-    return BadChat(f"there is no {wanted}; the fields found are {found}", "incomplete rows", fix)
+    fault = f"there is no {wanted}, or it is blank; the fields found are {found}"
+    return BadChat(fault, "incomplete rows", fix)
 
 
 def conversation(row: Record, messages: list[Message], first_target: int = 0) -> Conversation:
