@@ -42,12 +42,13 @@ if TYPE_CHECKING:
     from treadle.contracts.strategy import Engine, Layout, Strategy
     from treadle.contracts.tokenizer import Codec, SpecialIds, Tokenizer
     from treadle.errors import Failed, Refused, TreadleError, did_you_mean, import_extra
+    from treadle.files import write_json
     from treadle.job.api import train
     from treadle.job.job import Job
     from treadle.loop.context import Context
     from treadle.plan.plan import Plan
     from treadle.ranks.supervisor import Supervisor
-    from treadle.redaction import is_url, without_secrets
+    from treadle.redaction import holds_secret, is_url, without_secrets
     from treadle.store.checkpoints.catalog import Checkpoints, SavedCheckpoint
     from treadle.store.folder import RunFolder
     from treadle_tools.api.check import CheckResult, check
@@ -83,7 +84,8 @@ _HOMES = {
     "treadle.loop.context": "Context",
     "treadle.plan.plan": "Plan",
     "treadle.ranks.supervisor": "Supervisor",
-    "treadle.redaction": "is_url without_secrets",
+    "treadle.files": "write_json",
+    "treadle.redaction": "holds_secret is_url without_secrets",
     "treadle.store.checkpoints.catalog": "Checkpoints SavedCheckpoint",
     "treadle.store.folder": "RunFolder",
     "treadle_tools.api.check": "CheckResult check",
@@ -105,8 +107,8 @@ __all__ = [
     "SavedCheckpoint", "Schedule", "Scores", "SpecialIds", "Split", "Stage", "StepLoss",
     "StoreInfo", "Strategy", "Supervisor", "SweepResult", "Tokenizer", "Train", "TreadleError",
     "TrialResult", "Update", "Updater", "Weights", "Window", "Workspace", "check", "conf",
-    "did_you_mean", "evaluate", "export", "generate", "import_extra", "is_url", "sweep", "train",
-    "without_secrets",
+    "did_you_mean", "evaluate", "export", "generate", "holds_secret", "import_extra", "is_url",
+    "sweep", "train", "without_secrets", "write_json",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

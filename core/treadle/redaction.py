@@ -2,6 +2,8 @@
 
 import re
 
+WITHHELD = "<withheld>"
+
 _URL = re.compile(r"(\w+::)*[a-z][\w+.-]*://", re.IGNORECASE)
 # On the web a lone user name is a token. Elsewhere it is part of the address, as in abfs://a@b.
 _WEB_USER = re.compile(r"\b(https?://)[^/\s\"?#]*@", re.IGNORECASE)
@@ -51,3 +53,16 @@ def _unsigned(query: re.Match[str]) -> str:
 def is_secret_variable(name: str, value: str) -> bool:
     """Whether a variable holds a secret, and not a switch or the path of a file that does."""
     return bool(_SECRET_NAME.search(name)) and len(value) >= 8 and not value.startswith(("/", "~"))
+
+
+def holds_secret(name: str, value: str) -> bool:
+    """Whether a variable must not be written down, being a secret or a URL that has one."""
+    return variable_as_shown(name, value) != value
+
+
+def variable_as_shown(name: str, value: str) -> str:
+    if is_secret_variable(name, value) or re.fullmatch(r"(hf|gh[opsu])_\w{30,}", value):
+        return WITHHELD
+    if name.lower().endswith("_proxy") and "://" not in value:
+        return value.rpartition("@")[2]
+    return without_secrets(value)

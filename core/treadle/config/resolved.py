@@ -232,8 +232,5 @@ def _check_places(run: Node) -> None:
 
 
 def _without_secrets(source: Source) -> Source:
-    def shown(line: str) -> str:
-        key, equals, value = line.partition("=")
-        return key + equals + secrets.scrub(secrets.shown_as(key.lstrip("+"), value))
-
-    return dataclasses.replace(source, overrides=[shown(line) for line in source.overrides])
+    overrides = [secrets.shown_override(line) for line in source.overrides]
+    return dataclasses.replace(source, overrides=overrides)

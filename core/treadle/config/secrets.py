@@ -10,10 +10,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from treadle.redaction import is_secret_variable, without_secrets
+from treadle.redaction import WITHHELD, variable_as_shown, without_secrets
 
 PREFIX = "TREADLE_SECRET_"
-WITHHELD = "<withheld>"
 
 
 def conceal(value: Any, key: str, *, is_stored: bool = False) -> Any:
@@ -40,18 +39,23 @@ def shown_as(key: str, text: str) -> str:
     """What is recorded of a setting's text."""
     section, _, name = key.rpartition(".")
     if section == "launcher.env":
-        if is_secret_variable(name, text) or re.fullmatch(r"(hf|gh[opsu])_\w{30,}", text):
-            return WITHHELD
-        if name.lower().endswith("_proxy") and "://" not in text:
-            return text.rpartition("@")[2]
+        return variable_as_shown(name, text)
     if section.startswith("callbacks.") and name in ("api_key", "password") and text:
         return WITHHELD
     return without_secrets(text)
 
 
+def shown_override(line: str) -> str:
+    """What is recorded of `KEY=VALUE`, once the config that it went into has been concealed."""
+    key, equals, value = line.partition("=")
+    return key + equals + scrub(shown_as(key.lstrip("+"), value))
+
+
 def scrub(text: str) -> str:
     """`text`, such as a recipe's source, without the secrets that were found in settings."""
     for secret in (value for name, value in os.environ.items() if name.startswith(PREFIX)):
+        if len(secret) < 8:  # It might be any word.
+            continue
         shown = without_secrets(secret)
         text = text.replace(secret, WITHHELD if shown == secret else shown)
         # The text may put a URL together from pieces.

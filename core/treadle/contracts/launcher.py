@@ -34,7 +34,7 @@ class Launcher(Component, ABC):
     restarts: Annotated[int, Field(ge=0)] = 0
     """How many times to resume after a crash."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """Environment variables for the processes that it starts. They are recorded: no secrets."""
+    """Environment variables for the processes that it starts. Passwords aren't recorded."""
 
     submits: ClassVar[bool] = False
     """Whether `launch` returns before the run ends. `state` then tells how it goes."""

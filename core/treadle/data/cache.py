@@ -15,6 +15,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from treadle.data.progress import say
+from treadle.files import write_json
 
 T = TypeVar("T")
 
@@ -22,13 +23,6 @@ T = TypeVar("T")
 def digest(*values: Any) -> str:
     """A hash of JSON values that is the same in every process."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    draft.write_text(json.dumps(value), encoding="utf-8")
-    draft.replace(path)
 
 
 def read_json(path: Path) -> Any:
@@ -44,7 +38,8 @@ def remembered(cache: Path, key: str, compute: Callable[[], T]) -> T:
     path = cache / "facts" / key[:2] / f"{key}.json"
     if (entry := read_json(path)) is None:
         entry = {"value": compute()}
-        write_json(path, entry)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, entry, sync=False)  # There may be one for each file of a corpus.
     value: T = entry["value"]
     return value
 

@@ -14,11 +14,12 @@ from xxhash import xxh3_64_intdigest
 
 from treadle.contracts.dataset import Split
 from treadle.contracts.tokenizer import Codec
-from treadle.data.cache import drafted, read_json, write_json
+from treadle.data.cache import drafted, read_json
 from treadle.data.parts import Arrays, Part, RecordEncoder, Skipped, contents
 from treadle.data.splits import Splitter, place
 from treadle.data.store import StoreWriter
 from treadle.errors import Refused
+from treadle.files import write_json
 
 BATCH_BYTES = 2**20
 BATCH_DOCUMENTS = 8192
@@ -119,6 +120,7 @@ class Encoder:
             else:
                 for batch in batches:
                     advance(batch.size)
+        task.folder.mkdir(parents=True, exist_ok=True)
         write_json(task.folder / "part.json", {"pieces": count})
 
     def _batches(self, part: Part) -> Iterator[_Batch]:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from treadle.console import log
 from treadle.contracts.dataset import Dataset, Prepared, Workspace
 from treadle.contracts.tokenizer import Codec, Tokenizer
-from treadle.data.cache import digest, drafted, locked, read_json, write_json
+from treadle.data.cache import digest, drafted, locked, read_json
 from treadle.data.progress import say
 from treadle.errors import Failed, Refused
+from treadle.files import write_json
 
 _FORMAT = 1
 

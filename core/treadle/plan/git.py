@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from treadle.config.secrets import WITHHELD, scrub
-from treadle.redaction import is_secret_variable, without_secrets
+from treadle.config.secrets import scrub
+from treadle.redaction import WITHHELD, is_secret_variable, without_secrets
 
 _LONGEST_DIFF = 256 * 1024
 _SECRETS = (

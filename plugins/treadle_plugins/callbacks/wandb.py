@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from treadle import Callback, Context, Failed, Finding, Plan, Refused, RunFolder
+from treadle import Callback, Context, Failed, Finding, Plan, Refused, RunFolder, write_json
 from treadle_plugins.callbacks.wandb_process import MirrorProcess
 
 log = logging.getLogger("treadle")
@@ -168,7 +168,7 @@ class WandB(Callback):
             order.insert(0, given)
         address = {key: next((s[key] for s in order if s.get(key)), None) for key in given}
         file.parent.mkdir(exist_ok=True)
-        file.write_text(json.dumps({"format": _FORMAT, **address}))
+        write_json(file, {"format": _FORMAT, **address})
         return address
 
 

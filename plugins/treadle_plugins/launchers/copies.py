@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle import Failed, Job, Refused, TreadleError
+from treadle import Failed, Job, Refused, TreadleError, holds_secret, write_json
 from treadle_plugins.launchers import network
 from treadle_plugins.launchers.attempts import Start
 from treadle_plugins.launchers.noticeboard import Notice, Watch, names_in, read
@@ -67,6 +67,8 @@ class Copy:
             "LOCAL_WORLD_SIZE": str(per_node),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
         }
+        if self.job:
+            shared = {**self.job.plan.launcher.env, **shared}
         if nodes := order["nodes"]:
             shared |= network.between_nodes({**os.environ, **shared}, *nodes)
         own = [
@@ -135,7 +137,7 @@ class _Leader:
 
         copy.cache.mkdir(parents=True, exist_ok=True)
         token.touch()
-        invitation.write_text(json.dumps({"room": self._name}))
+        write_json(invitation, {"room": self._name})
         try:
             copy.wait_for(lambda: not missing(), lambda: f"copy {_listed(missing())}")
         finally:
@@ -159,6 +161,8 @@ class _Leader:
     def _start(self, command: Sequence[str], environment: Mapping[str, str]) -> Outcome:
         self._poll(leniency=1.0)
         self._round += 1
+        # An order is a file. Each copy has the secret variables from its own command.
+        environment = {k: v for k, v in environment.items() if not holds_secret(k, v)}
         order = {
             "round": self._round,
             "arguments": command[1:],  # Each copy has its own Python.

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import Field
 
-from treadle import Failed, Finding, Hardware, Job, Launcher, Plan, Refused, RunFolder
+from treadle import Failed, Finding, Hardware, Job, Launcher, Plan, Refused, RunFolder, holds_secret
 from treadle.data import locked
 from treadle_plugins.launchers import platforms
 from treadle_plugins.launchers.slurm import commands, container
@@ -233,7 +233,8 @@ class Slurm(Launcher):
             "nodes": self.nodes if whole else 1,
             "ntasks-per-node": 1,
         }
-        environment = dict(self.env)
+        # The task sets the others, from variables that the job inherits.
+        environment = {k: v for k, v in self.env.items() if not holds_secret(k, v)}
         if gpus and self.hardware().kind == "cuda":
             environment[GPUS_PLANNED] = str(devices)
             if not any(_asks_for_gpus(*option) for option in given.items()):

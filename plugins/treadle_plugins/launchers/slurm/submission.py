@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle import Refused, RunFolder
+from treadle import Refused, RunFolder, write_json
 from treadle_plugins.launchers.slurm import commands
 from treadle_plugins.launchers.slurm.commands import Listing
 from treadle_plugins.launchers.slurm.scripts import Script
@@ -57,9 +57,7 @@ class Submission:
                 number = commands.submit(path, script.options, [j["id"] for j in self.jobs[-1:]])
                 name = str(script.options["job-name"])
                 self.jobs.append({"stage": script.name, "id": number, "name": name})
-                draft = self._file.with_suffix(".draft")
-                draft.write_text(json.dumps({"format": FORMAT, "jobs": self.jobs}, indent=1))
-                draft.replace(self._file)
+                write_json(self._file, {"format": FORMAT, "jobs": self.jobs})
         except BaseException:
             commands.cancel([job["id"] for job in reversed(self.jobs)])
             raise

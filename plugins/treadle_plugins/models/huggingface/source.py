@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+import treadle
 from treadle import Codec, Refused
 from treadle_plugins.huggingface_files import fetch_snapshot, is_local
 from treadle_plugins.tokenizers.codec import JsonCodec
@@ -39,7 +40,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    """Indented as transformers does it."""
+    treadle.write_json(path, value, indent=2)
 
 
 class Source:
