@@ -96,8 +96,9 @@ def open_plan(folder: RunFolder) -> Plan:
 def _place_compiled_code(folder: Path) -> None:
     """Nodes that compile into one folder of a network file system trip over each other's files."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    if (per_node := int(os.environ.get("LOCAL_WORLD_SIZE", ranks))) < ranks:
-        folder /= f"node-{int(os.environ['RANK']) // per_node}-{socket.gethostname()}"
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if per_node < ranks or "SLURM_JOB_ID" in os.environ:  # Other jobs share the cache too.
+        folder /= f"node-{int(os.environ.get('RANK', 0)) // per_node}-{socket.gethostname()}"
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
 
