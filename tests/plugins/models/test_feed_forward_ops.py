@@ -12,9 +12,11 @@ from treadle_plugins.models.kernels import feed_forward_ops
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("accumulating", [False, True])
-@pytest.mark.parametrize("gates", [0, 128, 384])
+@pytest.mark.parametrize(("gates", "exact"), [(0, False), (0, True), (128, False), (384, False)])
 @pytest.mark.parametrize("tokens", [50, 4500])  # Less than a tile, and several for each program.
-def test_fused_feed_forward(tokens, gates, accumulating, device="cuda", dtype=torch.bfloat16):
+def test_fused_feed_forward(
+    tokens, gates, exact, accumulating, device="cuda", dtype=torch.bfloat16
+):
     if device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
     torch.manual_seed(0)
@@ -28,7 +30,7 @@ def test_fused_feed_forward(tokens, gates, accumulating, device="cuda", dtype=to
 
     def results(function, layers):
         leaf = x.to(layers[0].weight.dtype).detach().requires_grad_()
-        (y := function(leaf, *layers, gates)).backward(upstream.to(leaf.dtype))
+        (y := function(leaf, *layers, gates, exact)).backward(upstream.to(leaf.dtype))
         weights = [one.total - 1 if hasattr(one, "total") else one.weight.grad for one in layers]
         return y, leaf.grad, *weights, *(one.bias.grad for one in layers if not gates)
 
@@ -36,3 +38,17 @@ def test_fused_feed_forward(tokens, gates, accumulating, device="cuda", dtype=to
     for got, expected in zip(*(results(*twin) for twin in twins), strict=True):
         assert (got - expected).norm() <= 0.01 * expected.norm()
     assert (up.weight.grad is None) == accumulating
+
+
+@pytest.mark.gpu
+def test_the_exact_gelu_is_not_the_tanh_one():
+    """They differ by less than bf16's rounding, except well below zero."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    up, down = (nn.Linear(256, 256).to("cuda", torch.bfloat16) for _ in range(2))
+    for layer in (up, down):
+        nn.init.eye_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    x = torch.linspace(-3, -2.4, 256).to(up.weight)[None]
+    got = feed_forward_ops.fused_feed_forward(x, up, down, exact=True)
+    assert (got - nn.functional.gelu(x.float())).abs().max() < 1e-4  # The tanh form has 4.7e-4.

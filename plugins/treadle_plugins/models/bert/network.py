@@ -20,6 +20,8 @@ from treadle.nn import (
     padded,
 )
 from treadle_plugins.models.initialization import initialize_transformer
+from treadle_plugins.models.kernels import qkv_ops, residual_ops
+from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +52,11 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: Tensor, mask: AttentionMask) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (-1, 3 * self.head_width)).chunk(3, dim=-1)
+        q, k, v = qkv_ops.project(x, self.qkv, self.head_width)
         mixed = self.out(self.attention(q, k, v, mask).flatten(2))
-        x = self.attention_norm(x + self.dropout(mixed))
-        changed = self.down(functional.gelu(self.up(x)))
-        return self.ffn_norm(x + self.dropout(changed))  # type: ignore[no-any-return]
+        x = residual_ops.add_and_norm(x, mixed, self.dropout, self.attention_norm)
+        changed = feed_forward(x, self.up, self.down, exact=True)
+        return residual_ops.add_and_norm(x, changed, self.dropout, self.ffn_norm)
 
 
 class BertNetwork(Network):

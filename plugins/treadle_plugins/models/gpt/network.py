@@ -19,6 +19,7 @@ from treadle.nn import (
     padded,
 )
 from treadle_plugins.models.initialization import initialize_transformer
+from treadle_plugins.models.kernels import qkv_ops, residual_ops
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 from treadle_plugins.models.kernels.norm_ops import branch
 
@@ -56,11 +57,10 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, mask: AttentionMask) -> Tensor:
         x, normed = branch(x, self.attention_norm)
-        heads = self.qkv(normed).unflatten(-1, (-1, 3 * self.head_width))
-        q, k, v = heads.chunk(3, dim=-1)
-        x = x + self.dropout(self.out(self.attention(q, k, v, mask).flatten(2)))
-        x, normed = branch(x, self.ffn_norm)
-        return x + self.dropout(feed_forward(normed, self.up, self.down))  # type: ignore[no-any-return]
+        q, k, v = qkv_ops.project(normed, self.qkv, self.head_width)
+        mixed = self.out(self.attention(q, k, v, mask).flatten(2))
+        x, normed = residual_ops.add_and_branch(x, mixed, self.dropout, self.ffn_norm)
+        return residual_ops.add(x, feed_forward(normed, self.up, self.down), self.dropout)
 
 
 class GPTNetwork(Network):

@@ -2,6 +2,14 @@
 
 They need Hopper's copy engine and shared memory. A program takes every tile that is a whole grid
 apart, and loads the next one's inputs while it finishes the last, in pieces that fit its registers.
+
+    GELU     z = x up.T + bias,  values = z Φ(z),  slopes = d values / dz
+             backward: inner = (dy down) slopes,  and its sum over rows for the bias
+    SwiGLU   g, u = x up.T,  values = g σ(g) u
+             backward: dv = dy down,  dg = dv u σ(g) (1 + g (1 - σ(g))),  du = dv g σ(g)
+
+σ is the sigmoid, and Φ(z) is taken as σ(z (a + b z² + c z⁴)). With c = 0 that is the usual tanh
+form. For the exact form, a fit with c keeps the values within 3e-5, which is far inside bf16.
 """
 
 from typing import Any
@@ -48,26 +56,33 @@ def _sigmoid(x):  # type: ignore[no-untyped-def]
     return 0.5 * tl.inline_asm_elementwise(tanh, "=f,f", [0.5 * x], tl.float32, True, 1) + 0.5
 
 
-@triton.jit
-def _gelu(z, bias, values, slopes, row, column):  # type: ignore[no-untyped-def]
+@triton.jit  # type: ignore[untyped-decorator]
+def _gelu(z, bias, values, slopes, row, column, EXACT: tl.constexpr):  # type: ignore[no-untyped-def]
     z += tl.load(bias + column + tl.arange(0, z.shape[1])).to(tl.float32)[None, :]
-    # (1 + tanh(u)) / 2 is sigmoid(2u), with 2u = z (a + b z²).
-    a, b, square = 1.5957691216057308, 0.07135481627260025, z * z
-    gate = _sigmoid(z * (a + b * square))
+    if EXACT:  # The fit turns back after |z| = 7, where Φ has long been 0 or 1.
+        a, b, c, square = 1.5950157686, 0.0740112921, -0.000703033578, tl.minimum(z * z, 49.0)
+        gate = _sigmoid(z * (a + square * (b + c * square)))
+        growth = a + square * (3 * b + 5 * c * square)
+    else:
+        a, b, square = 1.5957691216057308, 0.07135481627260025, z * z
+        gate = _sigmoid(z * (a + b * square))
+        growth = a + 3 * b * square
     value = z * gate
     values.store([row, column], value.to(values.dtype))
-    slope = gate + (value - value * gate) * (a + 3 * b * square)
+    slope = gate + (value - value * gate) * growth
     slopes.store([row, column], slope.to(slopes.dtype))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _gelu_matmul_kernel(x, weight, values, slopes, bias, rows, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
+def _gelu_matmul_kernel(  # type: ignore[no-untyped-def]
+    x, weight, values, slopes, bias, rows, N: tl.constexpr, K: tl.constexpr, EXACT: tl.constexpr
+):
     tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row, column, left, right = _product(tile, x, weight, rows, N, K, "forward")
         quarters = _halves(left) + _halves(right)
         for index in tl.static_range(4):
-            _gelu(quarters[index], bias, values, slopes, row, column + 64 * index)
+            _gelu(quarters[index], bias, values, slopes, row, column + 64 * index, EXACT)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -120,10 +135,12 @@ def _grid(x: Tensor) -> tuple[int]:
     return (torch.cuda.get_device_properties(x.device).multi_processor_count,)
 
 
-def gelu_matmul(x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, slopes: Tensor) -> None:
+def gelu_matmul(
+    x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, slopes: Tensor, exact: bool
+) -> None:
     _gelu_matmul_kernel[_grid(x)](
         _tiles(x, ROWS, DEPTH), _tiles(weight, COLUMNS, DEPTH),
-        _tiles(values, ROWS, 64), _tiles(slopes, ROWS, 64), bias, len(x), *weight.shape,
+        _tiles(values, ROWS, 64), _tiles(slopes, ROWS, 64), bias, len(x), *weight.shape, exact,
         num_warps=8, num_stages=4,
     )  # fmt: skip
 

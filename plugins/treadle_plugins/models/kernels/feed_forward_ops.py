@@ -15,15 +15,20 @@ from treadle.nn import FusesSwiGLU, Fusion, accumulate_product
 from treadle_plugins.models.kernels.llama_ops import swiglu
 
 
-def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0) -> Tensor:
-    """With GELU; or with SwiGLU, where `up` yields by turns `gates` gates and what they gate."""
+def feed_forward(
+    x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0, exact: bool = False
+) -> Tensor:
+    """With GELU, in its `exact` form or its tanh one; or, given `gates`, with SwiGLU.
+
+    For SwiGLU, `up` yields by turns that many gates and what they gate.
+    """
     if gates and isinstance(up, FusesSwiGLU) and up.fuses_with(down):
         return up.gated_feed_forward(x, down, gates)
     if torch.compiler.is_compiling() and _fusable(x, up, down, gates):
-        return fused_feed_forward(x, up, down, gates)
+        return fused_feed_forward(x, up, down, gates, exact)
     if gates:
         return down(swiglu(up(x).unflatten(-1, (-1, 2 * gates))).flatten(-2))  # type: ignore[no-any-return]
-    return down(functional.gelu(up(x), approximate="tanh"))  # type: ignore[no-any-return]
+    return down(functional.gelu(up(x), approximate="none" if exact else "tanh"))  # type: ignore[no-any-return]
 
 
 def _fusable(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int) -> bool:
@@ -37,13 +42,16 @@ def _fusable(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int) -> bool:
     return whole_tiles and (x.requires_grad or not torch.is_grad_enabled())
 
 
-def fused_feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0) -> Tensor:
+def fused_feed_forward(
+    x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0, exact: bool = False
+) -> Tensor:
     totals = [getattr(Fusion.of(layer), "total", None) for layer in (up, down)]
     weights = [
         layer.weight if total is None else layer.weight.detach()
         for layer, total in zip((up, down), totals, strict=True)
     ]
-    rows: Tensor = _Fused.apply(x.flatten(0, -2), *weights, up.bias, down.bias, *totals, gates)  # type: ignore[no-untyped-call]
+    rows = x.flatten(0, -2)
+    rows = _Fused.apply(rows, *weights, up.bias, down.bias, *totals, gates, exact)  # type: ignore[no-untyped-call]
     return rows.view(x.shape)
 
 
@@ -51,9 +59,10 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None,
-        down_bias: Tensor | None, up_total: Tensor | None, down_total: Tensor | None, gates: int,
+        down_bias: Tensor | None, up_total: Tensor | None, down_total: Tensor | None,
+        gates: int, exact: bool,
     ) -> Tensor:  # fmt: skip
-        values, kept = _activate(x, up, up_bias, gates)
+        values, kept = _activate(x, up, up_bias, gates, exact)
         ctx.save_for_backward(x, up, down, values, kept, up_total, down_total)
         ctx.gates = gates
         return functional.linear(values, down, down_bias)
@@ -67,7 +76,7 @@ class _Fused(torch.autograd.Function):
             inner.T @ x if up_total is None else None,
             upstream.T @ values if down_total is None else None,
             *((None, None) if ctx.gates else (up_bias, upstream.sum(0))),
-            None, None, None,
+            None, None, None, None,
         )  # fmt: skip
 
 
@@ -77,7 +86,9 @@ def _kernels() -> Any:
     return feed_forward_kernels
 
 
-def _new_activations(x: Tensor, up: Tensor, _bias: object, gates: int) -> tuple[Tensor, Tensor]:
+def _new_activations(
+    x: Tensor, up: Tensor, _bias: object, gates: int, _exact: bool
+) -> tuple[Tensor, Tensor]:
     return x.new_empty(len(x), len(up) // (2 if gates else 1)), x.new_empty(len(x), len(up))
 
 
@@ -88,13 +99,15 @@ def _new_gradients(
 
 
 @torch.library.custom_op("treadle::activate", mutates_args=())
-def _activate(x: Tensor, up: Tensor, bias: Tensor | None, gates: int) -> tuple[Tensor, Tensor]:
+def _activate(
+    x: Tensor, up: Tensor, bias: Tensor | None, gates: int, exact: bool
+) -> tuple[Tensor, Tensor]:
     """The activations, and what backward needs: GELU's slopes, or SwiGLU's inputs."""
-    values, kept = _new_activations(x, up, bias, gates)
+    values, kept = _new_activations(x, up, bias, gates, exact)
     if gates:
         _kernels().swiglu_matmul(x, up, gates, values, kept)
     else:
-        _kernels().gelu_matmul(x, up, bias, values, kept)
+        _kernels().gelu_matmul(x, up, bias, values, kept, exact)
     return values, kept
 
 

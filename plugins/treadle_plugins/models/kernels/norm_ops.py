@@ -1,6 +1,7 @@
 """A norm that branches off the residual stream: in plain PyTorch, and with a kernel for backward.
 
 The kernel adds the stream's own gradient and sums the weight's in one pass over memory.
+norm_kernels.py has its formula.
 """
 
 from typing import Any
@@ -19,11 +20,15 @@ class RMSNorm(nn.Module):
         return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether a kernel can do the module's work without skipping a hook."""
+    return not module._forward_hooks and not module._forward_pre_hooks
+
+
 def branch(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
     """`x`, to go on with, and `norm(x)`."""
     known = type(norm) is RMSNorm or (type(norm) is nn.LayerNorm and norm.bias is not None)
-    hooked = norm._forward_hooks or norm._forward_pre_hooks
-    if x.is_cuda and torch.compiler.is_compiling() and known and not hooked:
+    if x.is_cuda and torch.compiler.is_compiling() and known and is_unhooked(norm):
         return fused_branch(x, norm)
     return x, norm(x)
 
