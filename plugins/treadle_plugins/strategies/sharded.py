@@ -89,7 +89,10 @@ class ShardedEngine(MeshEngine):
         if first:
             for parameter in self._sharded.values():
                 parameter.grad = None
-        self._modules[-1].set_requires_all_reduce(last)
+        root = self._modules[-1]
+        root.set_requires_all_reduce(last)
+        # Weights that stay gathered through a pass don't change before the step's last one.
+        root.set_reshard_after_backward(last, recurse=self.plan.layout.keeps_gathered)
         return self.mesh.state.size * self.mesh.replica.size  # FSDP2 averages; a sum is wanted.
 
 
