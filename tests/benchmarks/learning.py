@@ -2,6 +2,7 @@
 
 PATTERN picks runs by name. `precision` trains GPT-3 126M for 300 steps in eager fp32, tuned bf16
 and FP8. `muon` gives AdamW and Muon three learning rates each, and Muon three fifths of the steps.
+`long` trains a small Llama for 2,000 steps in bf16, in FP8, and in FP8 with the head too.
 """
 
 import os
@@ -16,12 +17,20 @@ from treadle import RunFolder
 
 SHORT = ["gpt3_126m", "model.dropout=0", "train.steps=300", "train.global_batch=2"]
 SHORT += ["data.split=99,1", "schedule.warmup=100", "optimizer.lr=3e-4"]
+LONG = ["gpt3_126m", "model=llama", "model.layers=6", "model.width=512", "model.heads=8"]
+LONG += ["train.steps=2000", "train.seq_len=1024", "train.global_batch=8", "data.split=95,5"]
+LONG += ["schedule=cosine", "schedule.warmup=200", "optimizer.lr=6e-4"]
 TIMED = ["gpt3_126m_muon", "strategy={_target_:turns.SingleInTurn}"]
 RUNS = {
     "precision": {
         "fp32": [*SHORT, "train.precision=fp32", "train.compile=false"],
         "bf16": SHORT,
         "fp8": [*SHORT, "train.precision=fp8"],
+    },
+    "long": {
+        "bf16": LONG,
+        "fp8": [*LONG, "train.precision=fp8"],
+        "fp8 head": [*LONG, "train.precision=fp8", "train.fp8_head=true"],
     },
     "muon": {
         f"{optimizer} {lr}": [*TIMED, f"optimizer={optimizer}", f"optimizer.lr={lr}", length]

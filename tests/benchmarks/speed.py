@@ -23,6 +23,7 @@ from shapes import SHAPES
 
 HERE = Path(__file__).parent
 FP8 = "train.precision=fp8"
+FP8_HEAD = [FP8, "train.fp8_head=true"]
 FSDP = "strategy={_target_:turns.FSDP2InTurn}"
 
 Run = namedtuple("Run", "shape micro_batch arguments against", defaults=[(), None])
@@ -39,11 +40,13 @@ COMPARED = {
     "llama-1b peer": Run("llama-1b", 16, ["--chunks=2"]),
     "llama-1b fp8": Run("llama-1b", 16, [FP8], "llama-1b fp8 peer"),
     "llama-1b fp8 peer": Run("llama-1b", 16, ["--fp8"]),
+    "llama-1b fp8 head": Run("llama-1b", 16, FP8_HEAD, "llama-1b fp8 peer"),
     "llama-1b fsdp": Run("llama-1b", 16, [FSDP], "llama-1b"),
     "llama-8b-8l": Run("llama-8b-8l", 2, [], "llama-8b-8l peer"),
     "llama-8b-8l peer": Run("llama-8b-8l", 2),
     "llama-8b-8l fp8": Run("llama-8b-8l", 2, [FP8], "llama-8b-8l fp8 peer"),
     "llama-8b-8l fp8 peer": Run("llama-8b-8l", 2, ["--fp8"]),
+    "llama-8b-8l fp8 head": Run("llama-8b-8l", 2, FP8_HEAD, "llama-8b-8l fp8 peer"),
     "llama-8b-8l fsdp": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
 }
 # These run only if --only names them.

@@ -34,6 +34,8 @@ class Train:
     """The most sequences that a device runs at once. `auto` picks what should fit."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """The type for arithmetic. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    fp8_head: bool = False
+    """With `precision=fp8`, also train the head in FP8. It is faster, and a little less exact."""
     compile: Operational[bool | Literal["auto"]] = "auto"
     """Whether to compile each block. `auto` does on a GPU."""
     recompute: Operational[Literal["none", "selective", "full"]] = "none"

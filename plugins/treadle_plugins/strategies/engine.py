@@ -15,6 +15,7 @@ from treadle import Engine, Plan
 from treadle.nn import Attention, Batch, Fusion, Head, Root, Shard
 from treadle_plugins.strategies import blocks, context_parallel, fp8, tensor_parallel
 from treadle_plugins.strategies.collectives import Route, gather_sequence
+from treadle_plugins.strategies.fp8_head import Fp8Head
 from treadle_plugins.strategies.mesh import Mesh
 from treadle_plugins.strategies.slots import Slot, slots_of
 
@@ -45,6 +46,8 @@ class MeshEngine(Engine):
         if plan.precision == "fp8":
             for block in self.blocks:
                 fp8.convert(block, mesh.tp.size, self.device, root.kernels)
+            if plan.train.fp8_head:
+                root.head_class = Fp8Head
         self.slots = slots_of(network)
         if mesh.tp.size > 1:
             tensor_parallel.apply(root, self.slots, mesh.tp)

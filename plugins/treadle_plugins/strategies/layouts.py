@@ -32,6 +32,9 @@ class _OnMesh(Strategy):
         fp8 = plan.precision == "fp8" and plan.hardware.capability >= (8, 9)
         if fp8 and not importlib.util.find_spec("torchao"):  # Importing it is slow and noisy.
             import_extra("torchao", "fp8", "train.precision: fp8")
+        if plan.train.fp8_head and (layout.tp > 1 or plan.network.head_layer.bias is not None):
+            message = "the head stays in bf16, as it has a bias or tensor parallelism divides it."
+            yield Finding("warning", "train.fp8_head", message, "train.fp8_head=false")
         if problem := next(_misfits(plan, layout.tp, layout.cp), None):
             yield Finding("error", *problem, self._nearest(plan, layout, problem[0]))
         for name, parameter in plan.network.named_parameters() if layout.gathers else ():

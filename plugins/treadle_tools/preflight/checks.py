@@ -108,6 +108,11 @@ def _precision(plan: Plan) -> Iterator[Finding]:
     if plan.precision == "fp8" and plan.hardware.capability < (8, 9):
         message = f"fp8 needs a GPU of compute capability 8.9 or more, not {plan.hardware.name}."
         yield Finding("error", "train.precision", message, "train.precision=auto")
+    if plan.train.fp8_head and plan.precision != "fp8":
+        message = f"it needs train.precision=fp8, and this run is in {plan.precision}."
+        has_fp8 = plan.hardware.capability >= (8, 9)
+        fix = "train.precision=fp8" if has_fp8 else "train.fp8_head=false"
+        yield Finding("error", "train.fp8_head", message, fix)
     if plan.precision == "fp32" and plan.optimizer.weight_precision == "bf16":
         message = "the optimizer keeps its weights in bf16, so fp32 arithmetic is not available."
         yield Finding("error", "train.precision", message, "train.precision=bf16")

@@ -1,4 +1,4 @@
-"""The FP8 layer with kernels against torchao's."""
+"""The FP8 layers with kernels against torchao's, and the FP8 head against exact arithmetic."""
 
 import copy
 
@@ -6,7 +6,12 @@ import pytest
 import torch
 from torch import nn
 
+from treadle.nn import Head
+from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 from treadle_plugins.strategies import fp8
+from treadle_plugins.strategies.fp8_head import Fp8Head
+
+GPU = pytest.mark.gpu
 
 
 @pytest.mark.gpu
@@ -25,3 +30,68 @@ def test_the_kernels_follow_torchao(size, device="cuda"):
             assert block(x).equal(y)
     for expected, got in zip(*results, strict=True):
         assert (got - expected).norm() <= 2e-3 * expected.norm()  # FP8's own error is 4e-2.
+
+
+@GPU
+@pytest.mark.parametrize(("inner", "gates"), [(768, 384), (208, 52)])
+@pytest.mark.parametrize("outlier", [1, 30])  # One token far above the rest loosens the bound.
+def test_the_fused_swiglu_is_as_accurate_as_torchao(inner, gates, outlier, device="cuda"):
+    torch.manual_seed(0)
+    layers = nn.ModuleList([nn.Linear(96, 2 * inner, False), nn.Linear(inner, 96, False)])
+    layers.to(device, torch.bfloat16)
+    x, upstream = torch.randn(2, 3, 48, 96).to(layers[0].weight)
+    x[0, 0] *= outlier
+    upstream[0, 0] = 0
+    upstream *= 1e-5
+
+    def results(block):
+        leaves = [x.to(block[0].weight).detach().requires_grad_(), *block.parameters()]
+        y = feed_forward(leaves[0], *block, gates)
+        return y[1:], *torch.autograd.grad(y, leaves, upstream.to(y))
+
+    exact = results(copy.deepcopy(layers).float())
+    fp8.convert(torchao := copy.deepcopy(layers), 1, x.device, kernels=False)
+    fp8.convert(layers, 1, x.device, kernels=True)
+    assert layers[0].fuses_with(layers[1])
+    for got, theirs, expected in zip(results(layers), results(torchao), exact, strict=True):
+        assert (got - expected).norm() <= 1.1 * (theirs - expected).norm()
+
+
+def head_results(kind, dtype, device, tokens, mode, kernels=False):
+    """The loss and the gradients, with a vocabulary of 1,000 in 1,040 rows."""
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(tokens, 64).bfloat16(), (0.3 * torch.randn(1040, 64)).bfloat16()
+    hidden = hidden.to(device, dtype).requires_grad_()
+    weight = weight.to(device, dtype).requires_grad_(mode != "frozen")
+    targets, weights = torch.randint(1000, (tokens,)), (torch.rand(tokens) - 0.3).clamp(min=0)
+    total = torch.zeros_like(weight, dtype=torch.float32)
+    sink = (total, 1e-4) if mode == "sink" else None
+    head = kind(weight=weight, vocab_size=1000, sink=sink, kernels=kernels)
+    loss = head.cross_entropy(hidden, targets.to(device), weights.to(device))
+    (loss * 1e-4).backward()
+    assert (weight.grad is None) == (mode != "autograd")
+    return loss.item(), hidden.grad.float(), total if weight.grad is None else weight.grad.float()
+
+
+@pytest.mark.parametrize("mode", ["autograd", "sink", "frozen"])
+@pytest.mark.parametrize(
+    ("device", "tokens"), [("cpu", 301), pytest.param("cuda", 21_001, marks=GPU)]
+)
+def test_the_head_follows_fp32(device, tokens, mode):
+    expected_loss, *expected = head_results(Head, torch.float32, device, tokens, mode)
+    loss, *got = head_results(Fp8Head, torch.bfloat16, device, tokens, mode)
+    assert loss == pytest.approx(expected_loss, rel=3e-3)
+    for mine, theirs in zip(got, expected, strict=True):
+        assert (mine - theirs).norm() <= 0.1 * theirs.norm()
+    assert not got[1][1000:].any()
+
+
+@GPU
+def test_the_heads_kernels_follow_their_twins(device="cuda", tokens=21_001):
+    (expected_loss, *expected), (loss, *got) = (
+        head_results(Fp8Head, torch.bfloat16, device, tokens, "sink", kernels)
+        for kernels in (False, True)
+    )
+    assert loss == pytest.approx(expected_loss, rel=1e-4)
+    for mine, theirs in zip(got, expected, strict=True):
+        assert (mine - theirs).norm() <= 0.01 * theirs.norm()

@@ -11,6 +11,8 @@ from treadle.ranks.peers import Peers
 from treadle.testing import run
 
 SHAPE = ["model.layers=2", "model.width=128", "model.heads=4", "train.seq_len=128"]
+BERT = ["model=bert", "objective=mlm", "objective.rate=1"]
+FP8_HEAD = ["train.precision=fp8", "train.fp8_head=true"]
 GPU = pytest.mark.gpu
 
 
@@ -41,7 +43,17 @@ def gradients(overrides, device, masked):
         ("cpu", [], ["train.precision=bf16", "train.recompute=selective"], 0.03),
         ("cpu", [], ["optimizer=lean_adamw"], 0.03),
         ("cpu", [], ["train.precision=fp8"], 0.25),
+        ("cpu", [], FP8_HEAD, 0.25),
         pytest.param("cuda", ["model=gpt"], [], 0.03, marks=GPU),
+        pytest.param("cuda", ["model=gpt"], ["strategy=fsdp2"], 0.03, marks=GPU),
+        pytest.param("cuda", ["model=gpt"], ["train.recompute=full"], 0.03, marks=GPU),
+        pytest.param("cuda", BERT, [], 0.03, marks=GPU),
+        pytest.param("cuda", BERT, ["strategy=fsdp2", "train.recompute=full"], 0.03, marks=GPU),
+        pytest.param("cuda", [], FP8_HEAD, 0.25, marks=GPU),
+        pytest.param("cuda", [], [*FP8_HEAD, "train.recompute=selective"], 0.25, marks=GPU),
+        pytest.param(
+            "cuda", [], [*FP8_HEAD, "strategy=fsdp2", "train.recompute=full"], 0.25, marks=GPU
+        ),
         pytest.param("cuda", [], [], 0.03, marks=GPU),
         pytest.param("cuda", [], ["train.recompute=selective"], 0.03, marks=GPU),
         pytest.param("cuda", [], ["train.recompute=full", "optimizer=lean_adamw"], 0.03, marks=GPU),

@@ -1,0 +1,97 @@
+"""A SwiGLU feed-forward layer in FP8, whose activations go straight to FP8 and never to bf16.
+
+    forward    g, u = x up.T,   v = silu(g) u,   y = v down.T
+    backward   dv = dy down,    dg = dv u silu'(g),   du = dv silu(g)
+
+A cast needs its tensor's peak first, which would take a pass over memory of its own. So:
+
+- Forward, each row of v is scaled by its own peak, which is undone on the row of y.
+- Backward, v is worked out again, now that its peak is known, for the gradient of `down`.
+- dg and du are scaled by a bound, max|dv| max(1.1 |u|, |silu(g)|), as |silu'| is below 1.1. That
+  gives up a few of the 30 powers of two that e5m2 spans.
+
+Its twin is `down(swiglu(up(x)))` with torchao's layers.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle_plugins.strategies import fp8_ops
+from treadle_plugins.strategies.fp8_ops import GRADIENTS, VALUES, cast, kernels, multiply
+
+WIDEST = 32_768
+"""The longest row of v that one program of the kernel holds."""
+
+
+def feed_forward(x: Tensor, up: Tensor, down: Tensor, gates: int) -> Tensor:
+    rows: Tensor = _Fused.apply(x.flatten(0, -2), up, down, gates, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+    return rows.view(*x.shape[:-1], -1)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, gates: int, training: bool
+    ) -> Tensor:
+        groups, for_up = fp8_ops.forward_product(x, up, training)
+        values, row_peaks, row_bounds = _activate(groups, gates)
+        peak, bound = row_peaks.amax(), row_bounds.amax()
+        down8, _, down_peak = cast(down, None, VALUES, False)
+        ctx.save_for_backward(*for_up, groups, peak, bound, down, down_peak)
+        ctx.gates = gates
+        product = multiply(values, peak, down8, down_peak, x.dtype, fast=True)
+        return (product * (row_peaks / peak)[:, None]).to(x.dtype)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return (*_backward(upstream, *ctx.saved_tensors, ctx.gates), None, None)
+
+
+def _new_activations(groups: Tensor, _gates: int) -> tuple[Tensor, Tensor, Tensor]:
+    values = groups.new_empty(len(groups), groups.shape[1] // 2, dtype=VALUES)
+    peaks = groups.new_empty(len(groups), dtype=torch.float32)
+    return values, peaks, torch.empty_like(peaks)
+
+
+@torch.library.custom_op("treadle::fp8_swiglu", mutates_args=())
+def _activate(groups: Tensor, gates: int) -> tuple[Tensor, Tensor, Tensor]:
+    """v in FP8, and for each row its peak and its max(1.1 |u|, |silu(g)|)."""
+    results = _new_activations(groups, gates)
+    kernels().swiglu(groups.contiguous(), gates, *results)
+    return results
+
+
+@torch.library.custom_op("treadle::fp8_swiglu_backward", mutates_args=())
+def _backward(
+    upstream: Tensor, x_transposed: Tensor, x_peak: Tensor, up: Tensor, up_peak: Tensor,
+    groups: Tensor, values_peak: Tensor, bound: Tensor, down: Tensor, down_peak: Tensor, gates: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The gradients of `x`, `up` and `down`."""
+    straight, transposed, peak = cast(upstream, None, GRADIENTS, True)
+    values_grad = multiply(
+        straight, peak, fp8_ops.cast_transposed(down, down_peak), down_peak, groups.dtype
+    )
+    inner_peak = kernels().peak_of(values_grad) * bound
+    inner, inner_transposed, values_transposed = kernels().swiglu_backward(
+        groups.contiguous(), gates, values_grad, values_peak, inner_peak
+    )
+    down_grad = multiply(transposed, peak, values_transposed, values_peak, down.dtype)
+    del values_grad, values_transposed  # They are large, and the next results need the room.
+    x_grad, up_grad = fp8_ops.backward_products(
+        (inner, inner_transposed, inner_peak), x_transposed, x_peak, up, up_peak
+    )
+    return x_grad, up_grad, down_grad
+
+
+@_backward.register_fake
+def _(
+    upstream: Tensor, _x: Tensor, _x_peak: Tensor, up: Tensor, _up_peak: Tensor, _groups: Tensor,
+    _values_peak: Tensor, _bound: Tensor, down: Tensor, _down_peak: Tensor, _gates: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    x_grad = upstream.new_empty(len(upstream), up.shape[1])
+    return x_grad, up.new_empty(up.shape), down.new_empty(down.shape)
+
+
+_activate.register_fake(_new_activations)
