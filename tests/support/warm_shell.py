@@ -109,6 +109,7 @@ def hide_slurm(folder):
 
 
 def _serve(folder):
+    importlib.import_module("treadle_tools.conformance.preload")
 
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"{folder}/socket")
