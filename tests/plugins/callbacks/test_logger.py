@@ -13,7 +13,7 @@ from lightning.fabric.loggers import Logger
 
 import tiny
 from commands_here import treadle
-from treadle import Callback, Config, Failed, Refused, RunFolder, check
+from treadle import Callback, Config, Refused, RunFolder, check
 from treadle.testing import run
 
 LOGGERS = "lightning.pytorch.loggers"
@@ -53,8 +53,9 @@ class Stop(Callback):
 
 
 def test_csv_and_mlflow_get_each_loss_of_two_ranks_once_across_resumes(tmp_path, monkeypatch):
-    mlflow = pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = pytest.importorskip("mlflow")
     uri, folder = f"file:{tmp_path / 'mlruns'}", RunFolder(tmp_path / "run")
     lines = [f"run.dir={folder.path}", "launcher.devices=2", "callbacks.checkpoint.every=4"]
     lines += logger("csv", f"{LOGGERS}.CSVLogger", save_dir=tmp_path / "csv")
@@ -62,8 +63,7 @@ def test_csv_and_mlflow_get_each_loss_of_two_ranks_once_across_resumes(tmp_path,
     lines += ["callbacks.mlflow.wait=200", "callbacks.csv.wait=200"]
     assert check(tiny.FILE, lines).ok and not any(tmp_path.iterdir())
 
-    with pytest.raises(Failed):
-        run(tiny.FILE, [*lines, f"+callbacks.stop={{_target_: {__name__}.Stop}}"])
+    run(tiny.FILE, [*lines, f"+callbacks.stop={{_target_: {__name__}.Stop}}"])
     assert (folder.state(), folder.status()["step"]) == ("stopped", 6)
     # As after a kill, the loggers are now ahead of the newest checkpoint.
     shutil.rmtree(folder.checkpoints.select("last").path)
