@@ -45,6 +45,12 @@ def test_the_fix_that_is_offered_works(overrides, words, fix):
     assert_refused_with_a_fix(overrides.split(), words, fix)
 
 
+def test_an_fp8_head_needs_fp8():
+    with pytest.raises(Refused, match=r"needs train\.precision=fp8") as refusal:
+        check(["train.fp8_head=true"])
+    check(["train.fp8_head=true", *re.search(r"Try: (.*)", str(refusal.value))[1].split()])
+
+
 def test_a_model_without_a_plan_for_tensor_parallelism(monkeypatch):
     build = Llama.build
 
