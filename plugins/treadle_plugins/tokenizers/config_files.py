@@ -31,7 +31,7 @@ _KEPT_SETTINGS = (
 # What transformers takes for a config that names no class.
 _CLASS_OF_MODEL = {
     "bert": "BertTokenizer", "distilbert": "BertTokenizer", "gpt2": "GPT2Tokenizer",
-    "roberta": "RobertaTokenizer", "bart": "RobertaTokenizer",
+    "roberta": "RobertaTokenizer", "bart": "RobertaTokenizer", "electra": "BertTokenizer",
 }  # fmt: skip
 _PAD_ON_THE_LEFT = (
     "CodeLlamaTokenizer", "CohereTokenizer", "GemmaTokenizer", "LlamaTokenizer", "XLNetTokenizer",

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import importlib.util
 import json
 import tempfile
 from collections.abc import Callable, Mapping
@@ -28,6 +29,23 @@ def convert(
             _refuse_unless_sentencepiece(content, where)
     spec, roles = _converted(contents, config.get("tokenizer_class"), where)
     return json.loads(spec), roles
+
+
+def find_class(name: str) -> Any:
+    """transformers' tokenizer class of that name, or None if it or transformers is missing."""
+    if importlib.util.find_spec("transformers") is None:
+        return None
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    return tokenizer_class_from_name(name)
+
+
+def uses_python(tokenizer_class: Any) -> bool:
+    """Whether the class does more than run a `tokenizer.json`. RoFormer's adds a word splitter."""
+    import transformers
+
+    runs_json = issubclass(tokenizer_class, transformers.PreTrainedTokenizerFast)
+    return not runs_json or tokenizer_class.__name__ == "RoFormerTokenizer"
 
 
 def _refuse_unless_sentencepiece(content: bytes, where: str) -> None:
@@ -71,7 +89,7 @@ def _converted(
     except Exception:  # It has no backend, or one with a step written in Python.
         raise Refused(
             f"{kind}, which splits text with Python code that a tokenizer.json can't hold. Use "
-            "another tokenizer, or encode the corpus with that class and give its ids as data."
+            "another tokenizer, or encode the corpus with it and give its ids to data=tokens."
         ) from None
     wanted = [*loaded.vocab_files_names.values(), "tokenizer.json"]
     if not any(name in wanted or name.endswith((".model", "tekken.json")) for name in files):
@@ -101,21 +119,17 @@ def _converted(
 def _load(files: dict[str, bytes], named_class: str | None, subject: str) -> Any:
     """From a folder of just `files`, or transformers might prefer another that lies beside them."""
     transformers = import_extra("transformers", "hf", subject)
-    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
-
-    loader = transformers.AutoTokenizer if "config.json" in files else None
-    if named_class not in (None, "PreTrainedTokenizer"):
-        loader = tokenizer_class_from_name(named_class)
-        if loader is None:
-            raise Refused(
-                f"{subject} needs a class that transformers {transformers.__version__} lacks, and "
-                "code that comes with a model is never run. Give a tokenizer.json made with it."
-            )
+    if named_class and named_class != "PreTrainedTokenizer" and find_class(named_class) is None:
+        raise Refused(
+            f"{subject} needs a class that transformers {transformers.__version__} lacks, and "
+            "code that comes with a model is never run. Give a tokenizer.json made with it."
+        )
+    has_class = named_class is not None or "config.json" in files
+    loader = transformers.AutoTokenizer if has_class else transformers.PreTrainedTokenizerFast
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         try:
-            loader = loader or transformers.PreTrainedTokenizerFast
             return loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             cause = " ".join(str(error).split())[:300]

@@ -15,7 +15,7 @@ from treadle_plugins.tokenizers.config_files import (
     kept_settings,
     read_config,
 )
-from treadle_plugins.tokenizers.conversion import convert
+from treadle_plugins.tokenizers.conversion import convert, find_class, uses_python
 from treadle_plugins.tokenizers.definition import (
     FRAMING_FILE,
     Definition,
@@ -140,14 +140,16 @@ def _is_whole(path: Path, spec: dict[str, Any], config: dict[str, Any], key: str
     named = config.get("tokenizer_class")
     if path.name != "tokenizer.json" or named in _GENERIC:
         return True
-    if "auto_map" in config:
-        _warn_once(
-            f"{key}: {path} is run as it is written. Its tokenizer_class {named} comes with code "
-            "of its own, which is never run, and may give other ids."
-        )
-        return True
-    if named is not None and named not in _PLAIN:
-        _convert(path, config, key)  # Refuses a class that does part of its work in Python.
+    has_own_code = "auto_map" in config
+    if has_own_code or (named is not None and named not in _PLAIN):
+        if has_own_code or (known := find_class(str(named))) is None:
+            _warn_once(
+                f"{key}: {path} is run as it is written. Its tokenizer_class {named} is not at "
+                "hand or comes as code of its own, which is never run. That may give other ids."
+            )
+            return True
+        if uses_python(known):
+            return False
     normalizer = spec.get("normalizer") or {}
     if named in _LIKE_BERT and "do_lower_case" not in config and not normalizer.get("lowercase"):
         _warn_once(

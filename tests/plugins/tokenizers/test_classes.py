@@ -68,6 +68,17 @@ def test_options_win_over_a_tokenizer_json_that_contradicts_them(tmp_path):
     assert codec.encode("The") == codec.encode("the")
 
 
+def test_a_tokenizer_json_does_not_excuse_a_class_in_python(tmp_path):
+    old = classes.save(tmp_path / "old", "BertTokenizer", "pieces", do_lower_case=False)
+    codec = read(old)
+    codec.save(old)
+    edit(old / "tokenizer_config.json", tokenizer_class="BertJapaneseTokenizer")
+    with pytest.raises(Refused, match="BertJapaneseTokenizer"):
+        read(old)
+    edit(old / "tokenizer_config.json", tokenizer_class="NewerTokenizer")
+    assert read(old).fingerprint() == codec.fingerprint()
+
+
 def test_the_models_config_can_name_the_class(tmp_path):
     folder = classes.save(tmp_path / "old", None, "bytes")
     as_gpt2 = read(folder)

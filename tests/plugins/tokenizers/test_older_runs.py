@@ -9,7 +9,9 @@ import commands_here
 import hf_models as hf
 import tiny
 import tokenizer_classes as classes
-from treadle import Config, Job, Refused
+from treadle import Config, Job, Plan, Refused, testing
+from treadle_plugins.tokenizers import codec
+from treadle_tools.preflight import parent
 
 
 def begun(folder, *overrides):
@@ -53,3 +55,17 @@ def test_a_run_keeps_weights_that_a_new_one_refuses(tmp_path):
     assert again.fingerprints == first.fingerprints
     with pytest.raises(Refused, match="adapter"):
         Job(Config.resolve(tiny.FILE, [*arguments[1:-1], f"run.dir={tmp_path / 'new'}"])).prepare()
+
+
+def test_a_run_can_branch_from_one_with_an_older_unigram_tokenizer(tmp_path, monkeypatch):
+    (source := tmp_path / "mine.model").write_bytes(classes.sentencepiece_model("unigram"))
+    tokenizer = ["tokenizer=hf", f"tokenizer.path={source}"]
+    with monkeypatch.context() as older:
+        older.setattr(codec, "reachable", lambda *_: [])
+        first, _ = begun(tmp_path / "run", *tokenizer, "train.steps=1")
+    framing = first.folder.tokenizer / "treadle_tokenizer.json"
+    framing.write_text(json.dumps({"format": 1, "start": None, "end": "</s>"}))
+    assert testing.run_job(Job(first.config)).state() == "done"
+    child = Plan.of(Config.resolve(tiny.FILE, [*tokenizer, f"run.parent={first.folder.path}"]))
+    (finding,) = parent.fits(child)
+    assert finding.level == "warning" and "older Treadle" in finding.message
