@@ -5,7 +5,6 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -50,9 +49,10 @@ class WordPiece(Framed):
         splitter = JsonCodec(self._definition([])).reference
         normalized = [splitter.normalizer.normalize_str(text) for text in texts]
         room = self.vocab_size - len(_SPECIAL_TOKENS)
-        # Characters come first, but leave a quarter of the ids for longer pieces.
-        characters = islice(_characters(normalized, splitter), room * 3 // 4)
-        pieces = dict.fromkeys([*characters, *_pieces(normalized, self.vocab_size)])
+        # Rare characters come last, so that longer pieces can have a quarter of the ids.
+        characters = list(_characters(normalized, splitter))
+        common = characters[: room * 3 // 4]
+        pieces = dict.fromkeys([*common, *_pieces(normalized, self.vocab_size), *characters])
         codec = JsonCodec(self.framed(self._definition(list(pieces)[:room])))
         codec.notes = fitting_notes(codec, texts, self.vocab_size)
         return codec

@@ -177,8 +177,8 @@ def test_the_mask_of_bpe_takes_the_space_before_it(tmp_path):
 
 def test_wordpiece_is_deterministic_and_spells_its_corpus(tmp_path):
     texts = [*sentences(300), *TEXTS]
-    codec, again = (WordPiece(vocab_size=416).build(order) for order in (texts, texts[::-1]))
-    assert (codec.size, codec.fingerprint()) == (416, again.fingerprint())
+    codec, again = (WordPiece(vocab_size=999).build(order) for order in (texts, texts[::-1]))
+    assert codec.fingerprint() == again.fingerprint()
     ids = codec.encode_batch(texts)[0]
     assert codec.vocabulary().index("[UNK]") not in ids
     assert len(ids) < sum(map(len, texts)) / 2
@@ -187,5 +187,6 @@ def test_wordpiece_is_deterministic_and_spells_its_corpus(tmp_path):
     assert [codec.encode(text) for text in TEXTS] == berts(
         TEXTS, add_special_tokens=False
     ).input_ids
-    lower = WordPiece(vocab_size=416, lowercase=True).build(texts)
+    lower = WordPiece(vocab_size=300, lowercase=True).build(texts)
+    assert lower.size == 300
     assert lower.encode("The CAFÉ") == lower.encode("the café") != lower.encode("the cafe")

@@ -62,10 +62,10 @@ def test_a_run_can_branch_from_one_with_an_older_unigram_tokenizer(tmp_path, mon
     tokenizer = ["tokenizer=hf", f"tokenizer.path={source}"]
     with monkeypatch.context() as older:
         older.setattr(codec, "reachable", lambda *_: [])
-        first, _ = begun(tmp_path / "run", *tokenizer, "train.steps=1")
+        first, arguments = begun(tmp_path / "run", *tokenizer, "train.steps=1")
     framing = first.folder.tokenizer / "treadle_tokenizer.json"
     framing.write_text(json.dumps({"format": 1, "start": None, "end": "</s>"}))
-    assert testing.run_job(Job(first.config)).state() == "done"
+    assert testing.run(tiny.FILE, arguments[1:]).state() == "done"
     child = Plan.of(Config.resolve(tiny.FILE, [*tokenizer, f"run.parent={first.folder.path}"]))
     (finding,) = parent.fits(child)
     assert finding.level == "warning" and "older Treadle" in finding.message
