@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from treadle.contracts.tokenizer import Codec, SpecialIds, Tokenizer
     from treadle.errors import Failed, Refused, TreadleError, did_you_mean, import_extra
     from treadle.files import write_json
-    from treadle.job.api import train
     from treadle.job.job import Job
     from treadle.loop.context import Context
     from treadle.plan.plan import Plan
@@ -56,6 +55,7 @@ if TYPE_CHECKING:
     from treadle_tools.api.export import ExportResult, export
     from treadle_tools.api.generate import GenerateResult, generate
     from treadle_tools.api.sweep import SweepResult, sweep
+    from treadle_tools.api.train import train
     from treadle_tools.doctor.examination import Examination
     from treadle_tools.sweeps.results import TrialResult
 
@@ -79,7 +79,7 @@ _HOMES = {
     "treadle.contracts.strategy": "Engine Layout Strategy",
     "treadle.contracts.tokenizer": "Codec SpecialIds Tokenizer",
     "treadle.errors": "Failed Refused TreadleError did_you_mean import_extra",
-    "treadle.job.api": "train",
+    "treadle_tools.api.train": "train",
     "treadle.job.job": "Job",
     "treadle.loop.context": "Context",
     "treadle.plan.plan": "Plan",

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from treadle import tools
 from treadle.config.schema import CONTRACTS, REQUIRED, Type, signature_of
-from treadle.config.suggestions import unknown_setting
 from treadle.config.tree import PLUGIN, TARGET, Node, plain, plugin_in, settings_in, target_of, walk
 from treadle.contracts.callback import Callback
 from treadle.contracts.component import API_VERSION, Component
@@ -59,7 +59,7 @@ def _build_node(
         canonical["_partial_"] = True
     for name in given:
         if not signature.accepts(name):
-            raise unknown_setting(f"{key}.{name}", target, node)
+            raise tools.suggestions.unknown_setting(f"{key}.{name}", target, node)
 
     settings = {}
     for name in [*signature.settings, *given][len(args) :]:

@@ -5,7 +5,7 @@ first path, and found by it. Add a line whenever a class or function that a conf
 """
 
 _PRESENT_MODULES = {
-    "treadle.api.train": "treadle.job.api",
+    "treadle.api.train": "treadle_tools.api.train",
     "treadle.checkpoints.catalog.Checkpoints": "treadle.store.checkpoints.catalog",
     "treadle.checkpoints.catalog.SavedCheckpoint": "treadle.store.checkpoints.catalog",
     "treadle.doctor.examination.Examination": "treadle_tools.doctor.examination",

@@ -13,10 +13,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from treadle import tools
 from treadle.config import registry
 from treadle.config.schema import REQUIRED, Type, signature_of
 from treadle.config.settings import LENGTH_KEYS
-from treadle.config.suggestions import section_for, translated, unknown_section, unknown_setting
 from treadle.config.tree import PLUGIN, SLOTS, Node, plain, target_of
 from treadle.contracts.component import Mark
 from treadle.errors import Refused, did_you_mean
@@ -67,7 +67,7 @@ class Override:
         match = _FORM.fullmatch(line)
         if line.startswith("-"):
             word = line.lstrip("-").partition("=")[0].replace("-", "_")
-            hint = section_for(word) or translated(word)
+            hint = tools.suggestions.section_for(word) or tools.suggestions.translate(word)
             advice = f"see --help. Settings are written KEY=VALUE. {hint}"
             raise Refused(f"No option {line}: {advice}".rstrip())
         if not match or (match[3] is None and match[1] != "~"):
@@ -76,7 +76,7 @@ class Override:
         if match[2] in SLOTS and not SLOTS[match[2]].kind and match[1] != "~":
             raise Refused(f"{match[2]} is a section, not a key. Write {match[2]}.KEY=VALUE.")
         if path[0] not in SLOTS:
-            raise unknown_section(match[2])
+            raise tools.suggestions.unknown_section(match[2])
         return cls(path, None if match[1] == "~" else match[3])
 
     @property
@@ -119,7 +119,7 @@ def find(tree: Node, path: tuple[str, ...]) -> tuple[Any, Any, Type]:
         if target := target_of(holder, expected):
             signature = signature_of(target)
             if not signature.accepts(part):
-                raise unknown_setting(key, target, holder, ".".join(path))
+                raise tools.suggestions.unknown_setting(key, target, holder, ".".join(path))
             expected = signature.type_of(part)
             default = signature.settings[part].default if part in signature.settings else REQUIRED
         elif isinstance(holder, list) and part.isdigit() and int(part) < len(holder):

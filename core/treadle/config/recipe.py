@@ -12,11 +12,11 @@ from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 from hydra_zen import builds
 
+from treadle import tools
 from treadle.config import overrides as grammar
 from treadle.config import registry
 from treadle.config.schema import signature_of
 from treadle.config.settings import Run, Train
-from treadle.config.suggestions import translated
 from treadle.config.tree import (
     ORIGIN,
     PLUGIN,
@@ -58,7 +58,7 @@ def conf(target: Callable[P, T]) -> Callable[P, T]:
         signature = signature_of(target)
         for name in settings:
             if not signature.accepts(name):
-                hint = translated(name) or did_you_mean(name, signature.settings)
+                hint = tools.suggestions.translate(name) or did_you_mean(name, signature.settings)
                 raise Refused(f"{target.__name__} has no setting '{name}'. {hint}")
         settings |= dict(zip(signature.settings, args, strict=False))
         config = cast(Any, builds)(target, **settings)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from treadle import tools
 from treadle.errors import Refused, did_you_mean
 
 KINDS = (
@@ -207,12 +208,7 @@ def plugin_of(target: object, kind: str) -> Plugin | None:
 
 def default_for(slot: str, tree: dict[str, Any]) -> Any:
     """What fills `slot` if a recipe leaves it out, given the slots before it in `tree`."""
-    return load_default("slots")(slot, tree)
-
-
-def load_default(name: str) -> Any:
-    """Only Treadle's own count: installing a package never changes what a recipe means."""
-    return find("default", f"treadle:{name}").load()
+    return tools.load("slots")(slot, tree)
 
 
 def _normalized(package: str) -> str:

@@ -8,7 +8,6 @@ only the pages that it touches, which the system has had to fetch anyway.
 """
 
 import contextlib
-import json
 import mmap
 import os
 from functools import cache, lru_cache
@@ -22,12 +21,11 @@ from xxhash import xxh3_64_digest
 from treadle.data.cache import read_json
 from treadle.errors import Refused
 
-CHUNK_ITEMS = 2**24
 _PAGE = 4096
 _SUM = 4
 
 
-def _checksums(data: memoryview) -> bytes:
+def page_checksums(data: memoryview) -> bytes:
     pages = range(0, len(data), _PAGE)
     return b"".join([xxh3_64_digest(data[start : start + _PAGE])[:_SUM] for start in pages])
 
@@ -40,45 +38,11 @@ def _template(dtype: str) -> Any:
     return zarr.create_array({}, shape=(1,), dtype=dtype, compressors=None, fill_value=0).metadata
 
 
-def _metadata(dtype: str, length: int, items: int) -> dict[str, Any]:
+def zarr_metadata(dtype: str, length: int, items: int) -> dict[str, Any]:
     template = _template(dtype)
     grid = {"name": "regular", "configuration": {"chunk_shape": [items]}}
     sized = type(template).from_dict(template.to_dict() | {"shape": [length], "chunk_grid": grid})
     return dict(sized.to_dict())
-
-
-class ArrayWriter:
-    def __init__(self, folder: Path, dtype: str) -> None:
-        (folder / "c").mkdir(parents=True)
-        self._folder = folder
-        self._first = folder / "c" / "0"
-        self._dtype = np.dtype(dtype).newbyteorder("<")
-        self.length = 0
-
-    def append(self, values: NDArray[np.integer[Any]]) -> None:
-        with self._first.open("ab") as file:
-            file.write(values.astype(self._dtype, copy=False).data)
-        self.length += len(values)
-
-    def finish(self) -> None:
-        """Cut what was written into chunks. Equal ones need next to no padding."""
-        chunks = -(-self.length // CHUNK_ITEMS)
-        items = -(-self.length // chunks)
-        size = items * self._dtype.itemsize
-        with self._first.open("r+b") as whole:
-            sums = [_checksums(memoryview(whole.read(size)))]
-            for number in range(1, chunks):
-                data = whole.read(size).ljust(size, b"\0")
-                sums.append(_checksums(memoryview(data)))
-                with self._first.with_name(str(number)).open("wb") as chunk:
-                    chunk.write(data)
-                    chunk.flush()
-                    os.fsync(chunk.fileno())
-            whole.truncate(size)
-            os.fsync(whole.fileno())  # After a power cut, unwritten blocks would read as id 0.
-        metadata = _metadata(self._dtype.name, self.length, items)
-        (self._folder / "zarr.json").write_text(json.dumps(metadata))
-        (self._folder / "checksums").write_bytes(b"".join(sums))
 
 
 def damaged(store: Path, fault: str) -> Refused:
@@ -162,7 +126,7 @@ class Array:
             found = zarr.open_array(self._store / self._name, mode="r").metadata.to_dict()
         except (ValueError, TypeError, KeyError) as error:
             raise damaged(self._store, f"zarr can't open {self._name} ({error})") from None
-        expected = _metadata(self._dtype.name, self.length, self._items)
+        expected = zarr_metadata(self._dtype.name, self.length, self._items)
         if any(found.get(key) != expected[key] for key in ("codecs", "chunk_key_encoding")):
             raise damaged(self._store, f"{self._name}/zarr.json describes other chunks")
 
@@ -173,7 +137,7 @@ class Array:
         width = self._dtype.itemsize
         first, last = start * width // _PAGE, -(-stop * width // _PAGE)
         expected = chunk.checksums[first * _SUM : last * _SUM]
-        if _checksums(chunk.data[first * _PAGE : last * _PAGE]) != expected:
+        if page_checksums(chunk.data[first * _PAGE : last * _PAGE]) != expected:
             raise damaged(self._store, f"the chunk {self._name}/c/{number} fails its checksum")
 
     def _open(self, number: int) -> int:

@@ -1,6 +1,5 @@
 """Token stores: zarr (version 3) groups that hold the tokens, and where each document begins."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,60 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.contracts.dataset import StoreInfo
-from treadle.contracts.tokenizer import Codec
-from treadle.data.arrays import Array, ArrayWriter, damaged
+from treadle.data.arrays import Array, damaged
 from treadle.data.cache import read_json
 from treadle.errors import Refused
 
 FORMAT = 1
-
-
-class StoreWriter:
-    """Writes one store, of at least one document."""
-
-    def __init__(self, folder: Path, codec: Codec) -> None:
-        self._folder = folder
-        self._codec = codec
-        self._tokens = ArrayWriter(folder / "tokens", "uint16" if codec.size <= 2**16 else "uint32")
-        self._offsets = ArrayWriter(folder / "offsets", "int64")
-        self._offsets.append(np.zeros(1, dtype=np.int64))
-        self._extras: dict[str, ArrayWriter] = {}
-
-    def append(
-        self, tokens: NDArray[np.uint32], lengths: NDArray[np.int64], /, **extras: NDArray[Any]
-    ) -> None:
-        """Add framed documents, with any other arrays that have an entry for each token."""
-        if (largest := int(tokens.max())) >= self._codec.size:
-            raise Refused(
-                f"tokenizer: {type(self._codec).__name__} gave the id {largest}, but its size is "
-                f"{self._codec.size}. Every id must be below the size."
-            )
-        self._offsets.append(self._tokens.length + np.cumsum(lengths))
-        self._tokens.append(tokens)
-        for name, values in extras.items():
-            if name not in self._extras:
-                self._extras[name] = ArrayWriter(self._folder / name, values.dtype.name)
-            self._extras[name].append(values)
-
-    def finish(self, tokenizer: str) -> tuple[int, int]:
-        """Complete the store, and return its numbers of documents and tokens."""
-        from zarr.core.group import GroupMetadata
-
-        for array in (self._tokens, self._offsets, *self._extras.values()):
-            array.finish()
-        attributes: dict[str, Any] = {
-            "format": FORMAT,
-            "tokenizer": tokenizer,
-            "vocab_size": self._codec.size,
-            "start": self._codec.special.start,
-            "end": self._codec.special.end,
-            "checksums": True,
-        }
-        if self._extras:
-            attributes["extras"] = list(self._extras)
-        group = GroupMetadata(attributes={"treadle": attributes}).to_dict()
-        (self._folder / "zarr.json").write_text(json.dumps(group))
-        return self._offsets.length - 1, self._tokens.length
 
 
 class Store:

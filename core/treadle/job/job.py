@@ -10,20 +10,18 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from treadle import tools
 from treadle.config import secrets
 from treadle.config.resolved import Config
 from treadle.console import log
 from treadle.contracts.dataset import Workspace
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Failed, Refused
-from treadle.plan import manifest
 from treadle.plan.inherited import Ready
 from treadle.plan.plan import Plan
-from treadle.plan.preflight import preflight
 from treadle.store import diagnoses, errors, lease, scheduled
 from treadle.store.files import write_json, write_text
 from treadle.store.folder import REPAIR, RunFolder
-from treadle.store.recovery import recovery
 
 
 class Job:
@@ -51,7 +49,7 @@ class Job:
         self._is_to_recover = not dry_run
 
     def _go_on_as_it_began(self) -> None:
-        if not self.began_earlier and manifest.began_earlier(self.folder, self.plan):
+        if not self.began_earlier and tools.manifest.began_earlier(self.folder, self.plan):
             self.plan = self.plan.replace(
                 codec=self.plan.tokenizer.load(self.folder.tokenizer),
                 model=self.plan.model.load(self.folder.path / "model"),
@@ -75,11 +73,11 @@ class Job:
         """
         if slots is None:
             if self._is_to_recover and not self._lease:
-                recovery().recover(self.config)
+                tools.recovery.recover(self.config)
                 self._go_on_as_it_began()
             self._is_to_recover = False
             self.check_folder()
-        findings = preflight().findings(self.plan, slots)
+        findings = tools.preflight.findings(self.plan, slots)
         if self.dry_run:  # It fills no disk, and is often tried far from the cluster's.
             findings = [
                 dataclasses.replace(each, level="warning") if each.key == "run.root" else each
@@ -144,7 +142,7 @@ class Job:
         """Be the run folder's only writer, creating it if need be, and mirror it to its remote."""
         with lease.hold(self.folder.path) as self._lease:
             try:
-                with recovery().mirrored(self.config, self._lease):
+                with tools.recovery.mirrored(self.config, self._lease):
                     yield
             finally:
                 self._lease = None
@@ -155,7 +153,7 @@ class Job:
         if self._lease:
             self._lease.check()
         self.folder.logs.mkdir(parents=True, exist_ok=True)
-        manifest.record(self.folder, self.plan, self.fingerprints)
+        tools.manifest.record(self.folder, self.plan, self.fingerprints)
         self._copy_recipe()
         write_text(self.folder.path / "config.yaml", self.config.to_yaml())
         if self.plan.codec is not None and self.plan.prepared is not None:
@@ -209,7 +207,7 @@ class Job:
                 raise Refused(f"run.dir: {path} exists and is not a run folder. Choose another.")
             return
         stored = self.folder.manifest()
-        if lines := manifest.differences(stored, self.config):
+        if lines := tools.manifest.differences(stored, self.config):
             raise Refused(
                 f"run.dir: {path} holds a different run:\n  " + "\n  ".join(lines) + "\n"
                 "Choose another run.dir. To go on from that run with new settings, use run.parent."

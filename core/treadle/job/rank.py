@@ -9,15 +9,14 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from treadle import tools
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
-from treadle.plan.preflight import preflight
 from treadle.ranks import flight_recorder
 from treadle.ranks.reporter import Reporter
 from treadle.ranks.watchdog import Watchdog
 from treadle.store import errors, lease
 from treadle.store.folder import RunFolder
-from treadle.store.recovery import recovery
 
 _LEAST_JOIN_SECONDS = 60
 """However short `train.timeout` is, ranks get this long to import torch and meet."""
@@ -58,7 +57,7 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
         try:
             if held is None:
                 held = cleanup.enter_context(lease.hold(folder.path))
-                cleanup.enter_context(recovery().mirrored(plan.config, held))
+                cleanup.enter_context(tools.recovery.mirrored(plan.config, held))
             held.check()
             errors.clear(folder)
         except Refused as error:
@@ -148,4 +147,4 @@ def _explained(error: BaseException, plan: Plan | None) -> BaseException:
     if type(error).__name__ != "OutOfMemoryError" or plan is None:
         return error
     assert isinstance(error, Exception)
-    return preflight().out_of_memory(plan, error)
+    return tools.preflight.out_of_memory(plan, error)

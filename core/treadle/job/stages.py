@@ -2,12 +2,12 @@
 
 import os
 
+from treadle import tools
 from treadle.errors import Refused
 from treadle.job.job import Job
 from treadle.plan.stages import build_stage
 from treadle.store import lease
 from treadle.store.folder import RunFolder
-from treadle.store.recovery import recovery
 
 
 def run_stage(name: str, folder: RunFolder, shard: str | None = None) -> None:
@@ -19,7 +19,7 @@ def run_stage(name: str, folder: RunFolder, shard: str | None = None) -> None:
     done = folder.status().get("stages", [])
     folder.update_status(stages=list(dict.fromkeys([*done, name])))
     if lease.ENVIRONMENT not in os.environ:  # No launcher is mirroring what the stage wrote.
-        recovery().recover(folder.config())
+        tools.recovery.recover(folder.config())
 
 
 def _prepare(folder: RunFolder, shard: str | None) -> None:

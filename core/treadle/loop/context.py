@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from treadle import tools
 from treadle.store import rows, skips
 
 if TYPE_CHECKING:
@@ -141,10 +142,10 @@ class Context:
         self, prompt: str, max_tokens: int = 64, temperature: float = 0.8, top_k: int | None = 40
     ) -> str:
         """Continue `prompt` with the present weights. All ranks call this together."""
-        from treadle.loop.sampling import continue_text
-
         engine, device = self.engine, self.fabric.device
-        return continue_text(engine, self.plan, device, prompt, max_tokens, temperature, top_k)
+        return tools.sampling.continue_text(
+            engine, self.plan, device, prompt, max_tokens, temperature, top_k
+        )
 
 
 def call_hooks(ctx: Context, hook: str, *arguments: Any) -> None:

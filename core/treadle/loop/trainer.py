@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from treadle import tools
 from treadle.console import log
 from treadle.contracts.callback import StepLoss
 from treadle.contracts.strategy import Engine
@@ -24,7 +25,6 @@ from treadle.loop.saver import Saver
 from treadle.loop.state import Rank, TrainState
 from treadle.loop.step import Stepper, StepResult, seed_generators, squared_norm
 from treadle.nn import Root
-from treadle.plan import manifest
 from treadle.plan.plan import Plan
 from treadle.ranks import signals
 from treadle.store import rows
@@ -258,7 +258,7 @@ class Trainer:
         state, folder = self.state, self.rank.folder
         if self.rank.is_main:
             self.rank.lease.check()
-            manifest.record_attempt(folder, state.plan, state.step)
+            tools.manifest.record_attempt(folder, state.plan, state.step)
             folder.update_status(
                 state="running", step=state.step, steps=state.steps, message="", diverged=False
             )

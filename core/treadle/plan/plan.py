@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from treadle import tools
 from treadle.contracts.component import Component
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused, did_you_mean
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from treadle.contracts.strategy import Layout, Strategy
     from treadle.contracts.tokenizer import Codec, Tokenizer
     from treadle.nn import Network
-    from treadle.plan.memory import Memory
     from treadle.store.folder import RunFolder
 
 
@@ -235,17 +235,13 @@ class Plan:
     @cached_property
     def micro_batch(self) -> int:
         """The sequences in each micro-batch: at most `train.micro_batch`, and evened out."""
-        from treadle.plan.memory import best_micro_batch
-
         most = self.train.micro_batch
-        most = best_micro_batch(self) if most == "auto" else most
+        most = tools.memory.best_micro_batch(self) if most == "auto" else most
         return math.ceil(self.rank_batch / math.ceil(self.rank_batch / most))
 
-    def memory(self, micro_batch: int | None = None) -> Memory:
+    def memory(self, micro_batch: int | None = None) -> tools.memory.Memory:
         """An estimate of each rank's peak memory."""
-        from treadle.plan.memory import estimate
-
-        return estimate(self, micro_batch or self.micro_batch)
+        return tools.memory.estimate(self, micro_batch or self.micro_batch)
 
     @property
     def step_tokens(self) -> int:

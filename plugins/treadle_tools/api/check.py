@@ -11,9 +11,9 @@ from treadle.config.resolved import Config, RecipeLike
 from treadle.contracts.component import Finding
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
-from treadle.job.api import begin_call
 from treadle.job.job import Job
 from treadle_tools.api.arguments import recipe_name
+from treadle_tools.api.train import begin_call
 from treadle_tools.preflight import checks, summary
 from treadle_tools.provenance import lock
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from treadle.config.overrides import Overrides, as_lines
 from treadle.errors import Refused
-from treadle.job.api import begin_call
 from treadle_tools.api.arguments import ModelLike, PathLike, folder_of
+from treadle_tools.api.train import begin_call
 from treadle_tools.inference.scoring import describe, files_as_validation, score
 from treadle_tools.inference.trained import Trained
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.errors import Refused, did_you_mean
-from treadle.job.api import begin_call
 from treadle.redaction import is_url, without_secrets
 from treadle_tools.api.arguments import ModelLike, PathLike, folder_of
+from treadle_tools.api.train import begin_call
 from treadle_tools.inference import exporting
 from treadle_tools.inference.trained import Trained
 from treadle_tools.recovery import publishing

@@ -9,8 +9,8 @@ from typing import Any
 
 from treadle.config.overrides import Overrides, as_lines
 from treadle.errors import Refused
-from treadle.job.api import begin_call
 from treadle_tools.api.arguments import ModelLike, folder_of
+from treadle_tools.api.train import begin_call
 from treadle_tools.inference.trained import Trained
 
 

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from treadle.config.overrides import Overrides, as_lines, spelled
 from treadle.config.resolved import RecipeLike, load_recipe
 from treadle.console import log
-from treadle.job.api import begin_call
 from treadle_tools.api.arguments import recipe_name
+from treadle_tools.api.train import begin_call
 from treadle_tools.commands.sweep import recipe_arguments
 from treadle_tools.sweeps.options import Options
 from treadle_tools.sweeps.results import TrialResult

@@ -31,7 +31,7 @@ def logs(
     The last line gives the run's state. The exit status is 0 even if the run has failed.
     """
     from treadle.store import scheduled
-    from treadle.store.following import Follower
+    from treadle_tools.reports.following import Follower
 
     folder, follower = run_folder(run), Follower(lines or None)
     state, asked_at = "", -float("inf")

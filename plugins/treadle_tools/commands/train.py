@@ -36,7 +36,7 @@ def train(
 ) -> None:
     """Check a recipe, prepare its data, and train or resume."""
     with signals.interrupting():
-        from treadle.job.api import launch
+        from treadle_tools.api.train import launch
 
         job = job_of(recipe, overrides, locked, dry_run)
         status = launch(job)

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from treadle.config import registry
+from treadle import tools
 from treadle.config.recipe import Recipe
 from treadle.config.resolved import Config
 from treadle.contracts.hardware import Hardware
@@ -66,7 +66,7 @@ class Bench:
     def _among(self, others: Recipe) -> Recipe:
         subject: Any = self.trial.subject
         if self.kind == "adapter":
-            return registry.load_default("partners")(True, subject)  # type: ignore[no-any-return]
+            return tools.load("partners")(True, subject)  # type: ignore[no-any-return]
         if self.kind == "callback":
             from treadle_tools.conformance.probe import Probe
 
@@ -150,7 +150,7 @@ class Bench:
 
 def partners(causal: bool) -> Recipe:
     """A tiny recipe of installed plugins, for a causal objective or the other kind."""
-    return registry.load_default("partners")(causal)  # type: ignore[no-any-return]
+    return tools.load("partners")(causal)  # type: ignore[no-any-return]
 
 
 def on_cpu(config: Config, job: type[Job] = Job, dry_run: bool = False) -> Job:

@@ -8,9 +8,17 @@ import pkgutil
 import pydantic
 
 from treadle.config import registry
-from treadle.plan.software import installed_versions
+from treadle_tools.provenance.software import installed_versions
 
-_modules = ["torch.distributed.fsdp", "torch.profiler", "treadle.loop.trainer", "treadle.job.rank"]
+_modules = [
+    "treadle_tools.preflight.entry",
+    "treadle_tools.preflight.memory",
+    "treadle_tools.provenance.manifest",
+    "torch.distributed.fsdp",
+    "torch.profiler",
+    "treadle.loop.trainer",
+    "treadle.job.rank",
+]
 for _plugin in registry.of_package("treadle"):
     if _plugin.kind != "recipe":
         _modules.append(_plugin.entry_point.module)

@@ -10,8 +10,8 @@ import torch
 
 from treadle.errors import Refused
 from treadle.loop.frozen import ForwardEngine
-from treadle.loop.sampling import draw, prompt_ids
 from treadle.nn import Attention, KVCache
+from treadle_tools.inference.sampling import draw, prompt_ids
 from treadle_tools.inference.trained import Trained
 
 

@@ -1,4 +1,4 @@
-"""Preflight as the core calls it: this module is a `treadle.plan.preflight.Preflight`."""
+"""Preflight as the core calls it."""
 
 from treadle.plan.plan import Plan
 from treadle_tools.preflight import summary

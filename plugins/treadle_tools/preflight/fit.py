@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from treadle.config import registry
+from treadle import tools
 from treadle.errors import Failed, Refused
 from treadle.plan.plan import Plan
 
@@ -13,7 +13,7 @@ _MOST_DEVICES, _MOST_NODES = 8, 256
 
 def fitting_overrides(plan: Plan, headroom: float = 1.0) -> list[str] | None:
     """The cheapest overrides under which the estimate, times `headroom`, fits. None if none do."""
-    remedies = registry.load_default("remedies")(plan.config.tree)
+    remedies = tools.load("remedies")(plan.config.tree)
     for overrides in _combinations(remedies):
         try:
             changed = _with_overrides(plan, overrides)

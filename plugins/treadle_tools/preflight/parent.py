@@ -6,10 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from treadle.config.keys import flatten, is_operational, is_under
 from treadle.contracts.component import Finding
 from treadle.contracts.tokenizer import Codec
-from treadle.plan.manifest import READING
 from treadle.redaction import is_url
 from treadle.store.checkpoints.catalog import (
     Checkpoints,
@@ -18,6 +16,8 @@ from treadle.store.checkpoints.catalog import (
     parent_checkpoint,
 )
 from treadle.store.folder import RunFolder
+from treadle_tools.keys import flatten, is_operational, is_under
+from treadle_tools.provenance.manifest import READING
 from treadle_tools.recovery.copies import fetch_parent
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from treadle.config.identity import without_secrets_in
-from treadle.config.keys import flatten, is_operational, is_under
 from treadle.errors import Refused
 from treadle.job.job import Job
-from treadle.plan import software
 from treadle.store.files import write_json
+from treadle_tools.keys import flatten, is_operational, is_under
+from treadle_tools.provenance import software
 
 FORMAT = 1
 

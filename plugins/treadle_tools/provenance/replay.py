@@ -19,11 +19,11 @@ from treadle.config.tree import import_path, walk
 from treadle.console import log
 from treadle.contracts.callback import Callback
 from treadle.errors import Failed, Refused
-from treadle.job.api import launch
 from treadle.job.job import Job
-from treadle.plan import software
 from treadle.store import scheduled
 from treadle.store.folder import RunFolder
+from treadle_tools.api.train import launch
+from treadle_tools.provenance import software
 from treadle_tools.provenance.stopping import StopReplay, results_by_step, unequal
 
 _ARITHMETIC = ("platform", "layout", "micro_batch", "precision", "compile", "threads")

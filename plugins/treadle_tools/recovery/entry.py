@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from treadle.config.resolved import Config
 from treadle.errors import Refused
-from treadle.plan.manifest import differences
 from treadle.store import lease
 from treadle.store.folder import RunFolder
+from treadle_tools.provenance.manifest import differences
 from treadle_tools.recovery import fetching
 from treadle_tools.recovery.copies import parent
 from treadle_tools.recovery.mirror import Mirror

@@ -6,7 +6,6 @@ from pathlib import Path
 from treadle.config.resolved import Config
 from treadle.console import log
 from treadle.errors import Refused
-from treadle.plan.manifest import differences
 from treadle.store import lease
 from treadle.store.checkpoints.catalog import (
     MANIFEST,
@@ -17,6 +16,7 @@ from treadle.store.checkpoints.catalog import (
 )
 from treadle.store.files import sync_folder
 from treadle.store.folder import RunFolder
+from treadle_tools.provenance.manifest import differences
 from treadle_tools.recovery import layout, repair
 from treadle_tools.recovery.layout import Ledger, RemoteCheckpoint, Standing
 from treadle_tools.recovery.storage import Storage, Unavailable, retried

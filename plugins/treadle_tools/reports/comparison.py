@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.config.identity import OPERATIONAL_SLOTS
-from treadle.config.keys import flatten, is_under, operational_keys
 from treadle.config.resolved import Config
 from treadle.errors import Refused
 from treadle.store.folder import RunFolder
+from treadle_tools.keys import flatten, is_under, operational_keys
 
 Kind = Literal["results", "environment", "operational"]
 

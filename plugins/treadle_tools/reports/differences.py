@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treadle.config.identity import OPERATIONAL_SLOTS
-from treadle.config.keys import is_under
+from treadle_tools.keys import is_under
 from treadle_tools.reports.summary import Summary
 from treadle_tools.reports.tables import setting_text, shown_path
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.config.keys import flatten, is_under
 from treadle.config.resolved import Config
 from treadle.errors import Failed, Refused, TreadleError
 from treadle.store import scheduled
 from treadle.store.folder import RunFolder
+from treadle_tools.keys import flatten, is_under
 from treadle_tools.reports import scanning
 
 _PLACES = ("run.dir", "run.root", "run.cache", "run.name", "run.group", "launcher.env")

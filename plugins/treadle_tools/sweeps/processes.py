@@ -20,9 +20,9 @@ from treadle.config.resolved import Config
 from treadle.config.tree import PLUGIN
 from treadle.console import log, show_messages
 from treadle.errors import TreadleError
-from treadle.job.api import launch
 from treadle.job.job import Job
 from treadle.ranks import signals
+from treadle_tools.api.train import launch
 
 _PRELOADED = ["torch.distributed.fsdp", "torch._dynamo", "treadle.loop.trainer", __name__]
 

@@ -7,7 +7,6 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from treadle.config.keys import is_under
 from treadle.config.recipe import Recipe
 from treadle.config.resolved import RecipeLike, load_recipe
 from treadle.console import log
@@ -17,6 +16,7 @@ from treadle.plan.plan import Plan
 from treadle.store import lease
 from treadle.store.files import write_json, write_text
 from treadle_tools.api.arguments import recipe_name
+from treadle_tools.keys import is_under
 from treadle_tools.sweeps import results, search
 from treadle_tools.sweeps.options import DEFAULT_TRIALS, MOST_TRIALS, Options
 from treadle_tools.sweeps.results import TrialResult

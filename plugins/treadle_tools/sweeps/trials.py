@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.config import identity
-from treadle.config.keys import flatten, is_operational, is_under
 from treadle.config.resolved import Config, RecipeLike
 from treadle.config.tree import import_path
 from treadle.console import log
@@ -17,6 +16,7 @@ from treadle.errors import Refused
 from treadle.job.job import Job
 from treadle.plan.plan import Plan
 from treadle.store.folder import RunFolder
+from treadle_tools.keys import flatten, is_operational, is_under
 from treadle_tools.preflight import checks
 from treadle_tools.sweeps.options import Options
 from treadle_tools.sweeps.pruning import Prune

@@ -7,9 +7,9 @@ import pytest
 
 from corpora import Listed, prepare, sentences, stored, virtual_store
 from treadle import Prepared, Window
-from treadle.data import arrays, pieces
 from treadle.data.shuffle import Shuffle
 from treadle_plugins.tokenizers import Bytes
+from treadle_tools.preparing import pieces, writing
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 255, 1000, 4097])
@@ -30,7 +30,7 @@ def test_the_first_samples_are_a_fair_subset():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_an_epoch_holds_every_window_once(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(arrays, "CHUNK_ITEMS", 13 if seed % 2 else 500)
+    monkeypatch.setattr(writing, "CHUNK_ITEMS", 13 if seed % 2 else 500)
     monkeypatch.setattr(pieces, "BATCH_BYTES", 100)
     monkeypatch.setattr(pieces, "FIRST_PIECE_BYTES", 100)
     chance = random.Random(seed)

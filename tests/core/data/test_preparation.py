@@ -14,9 +14,10 @@ import pytest
 
 from corpora import Listed, prepare, sentences, stored, stored_texts, write_jsonl
 from treadle import Failed, Refused, Workspace
-from treadle.data import SPLITS, DocumentDataset, pieces
+from treadle.data import SPLITS, DocumentDataset
 from treadle_plugins.datasets import Text, text
 from treadle_plugins.tokenizers import BPE, Bytes
+from treadle_tools.preparing import pieces
 
 FORK = multiprocessing.get_context("fork")
 TEXTS = sentences(600)

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from treadle import Config, Job
-from treadle.job.api import launch
 from treadle_plugins.launchers.slurm import commands
+from treadle_tools.api.train import launch
 
 
 @pytest.fixture

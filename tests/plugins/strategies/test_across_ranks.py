@@ -53,7 +53,7 @@ def test_ddp_sums_the_right_gradients_when_ranks_skip_different_blocks():
 
 
 def measure_a_block(result):
-    from treadle.plan.memory import saved_per_token
+    from treadle_tools.preflight.memory import saved_per_token
 
     # The partitioner decides what is kept, so no kernels need to be built.
     torch.compile = functools.partial(torch.compile, backend="aot_eager_decomp_partition")

@@ -7,8 +7,8 @@ import torch
 
 import tiny
 from treadle import Config, Plan
-from treadle.plan.memory import saved_per_token
 from treadle_plugins.strategies import blocks
+from treadle_tools.preflight.memory import saved_per_token
 
 SEQUENCES, TOKENS, WIDTH = 3, 11, 128
 

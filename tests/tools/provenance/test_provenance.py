@@ -10,9 +10,8 @@ import torch
 from commands_here import treadle
 from forked import finish
 from treadle import Config, Job, Plan, Refused, RunFolder
-from treadle.plan import manifest
 from treadle.testing import run
-from treadle_tools.provenance import lock
+from treadle_tools.provenance import lock, manifest
 
 RECIPE = """
 import dataclasses

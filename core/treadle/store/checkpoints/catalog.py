@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from treadle import tools
 from treadle.errors import Refused
 from treadle.redaction import is_url
 from treadle.store.files import sync_folder, write_text
-from treadle.store.recovery import recovery
 
 if TYPE_CHECKING:
     from treadle.contracts.model import Weights
@@ -183,7 +183,7 @@ def parent_checkpoint(parent: str, cache: Path | None = None) -> SavedCheckpoint
     One in object storage is copied into `cache`.
     """
     if is_url(parent):
-        return recovery().parent(parent, cache)
+        return tools.recovery.parent(parent, cache)
     folder, colon, which = parent.rpartition(":")
     if not colon or Path(parent).is_dir():
         folder, which = parent, "last"

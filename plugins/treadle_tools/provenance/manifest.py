@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.config import identity
-from treadle.config.keys import is_path, operational_keys
 from treadle.console import log
-from treadle.plan import git, software
 from treadle.store.files import write_json
 from treadle.store.folder import FORMAT, RunFolder
+from treadle_tools.keys import is_path, operational_keys
+from treadle_tools.provenance import git, software
 
 if TYPE_CHECKING:
     from treadle.config.resolved import Config

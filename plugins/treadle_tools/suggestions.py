@@ -8,17 +8,14 @@ from treadle.config import registry
 from treadle.config.schema import signature_of
 from treadle.config.tree import SLOTS, Node, plain, target_of
 from treadle.errors import Refused, did_you_mean
+from treadle_tools.other_tools_keys import translate
 
-
-def translated(key: str) -> str:
-    """Treadle's key, if `key` is another tool's. Otherwise nothing."""
-    sentence: str = registry.load_default("translate")(key)
-    return sentence
+__all__ = ["section_for", "translate", "unknown_section", "unknown_setting"]
 
 
 def unknown_section(key: str) -> Refused:
     word, _, rest = key.partition(".")
-    hint = section_for(word) or translated(key)
+    hint = section_for(word) or translate(key)
     is_misspelt = any(f" {near}.{rest}." in hint for near in difflib.get_close_matches(word, SLOTS))
     if is_misspelt or not hint:
         hint = did_you_mean(word, SLOTS)
@@ -32,7 +29,7 @@ def unknown_setting(key: str, target: Any, node: Node, whole_key: str | None = N
         hint = "To make its fields settings, put @dataclass(kw_only=True) above the class."
     else:
         known = signature_of(target).settings
-        hint = _in_a_part(above, name, target, node) or translated(whole_key or key)
+        hint = _in_a_part(above, name, target, node) or translate(whole_key or key)
         hint = hint or (did_you_mean(name, known) if known else "It has none.")
     return Refused(f"{key}: {target.__name__} has no setting '{name}'. {hint}")
 

@@ -1,12 +1,12 @@
 """`treadle train`, from Python."""
 
+from treadle import tools
 from treadle.config import sources
 from treadle.config.overrides import Overrides
 from treadle.config.resolved import Config, RecipeLike
 from treadle.console import log, show_messages
 from treadle.errors import Failed
 from treadle.job.job import Job
-from treadle.plan.preflight import preflight
 from treadle.store.folder import RunFolder
 
 
@@ -36,5 +36,5 @@ def launch(job: Job) -> int:
     if launcher.replica() is None:
         job.check()
         if job.dry_run or launcher.submits:  # Otherwise the ranks say what they do in a moment.
-            log.info(preflight().describe(job.plan))
+            log.info(tools.preflight.describe(job.plan))
     return launcher.launch(job)

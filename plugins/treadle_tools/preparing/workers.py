@@ -16,9 +16,9 @@ from filelock import Timeout
 
 from treadle import parent
 from treadle.data.cache import lock_for
-from treadle.data.pieces import Encoder, Task
 from treadle.data.progress import Progress, say
 from treadle.errors import Failed
+from treadle_tools.preparing.pieces import Encoder, Task
 
 _POLL_SECONDS = 0.1
 _BYTES_PER_WORKER = 400 * 10**6

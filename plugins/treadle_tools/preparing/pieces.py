@@ -17,9 +17,9 @@ from treadle.contracts.tokenizer import Codec
 from treadle.data.cache import drafted, read_json
 from treadle.data.parts import Arrays, Part, RecordEncoder, Skipped, contents
 from treadle.data.splits import Splitter, place
-from treadle.data.store import StoreWriter
 from treadle.errors import Refused
 from treadle.files import write_json
+from treadle_tools.preparing.writing import StoreWriter
 
 BATCH_BYTES = 2**20
 BATCH_DOCUMENTS = 8192

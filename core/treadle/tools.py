@@ -1,0 +1,43 @@
+"""The work that the core hands to tools, as `tools.preflight.findings(plan)`.
+
+Each name is an entry point in the group `treadle.defaults`, and is imported on first use. Only
+Treadle's own entries count, so installing a package never changes what a recipe means.
+"""
+
+import functools
+import importlib.metadata
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from treadle_tools import suggestions
+    from treadle_tools.inference import sampling
+    from treadle_tools.preflight import entry as preflight
+    from treadle_tools.preflight import memory
+    from treadle_tools.preparing import corpus
+    from treadle_tools.provenance import manifest
+    from treadle_tools.recovery import entry as recovery
+
+    __all__ = [
+        "corpus",
+        "load",
+        "manifest",
+        "memory",
+        "preflight",
+        "recovery",
+        "sampling",
+        "suggestions",
+    ]
+
+
+@functools.cache
+def load(name: str) -> Any:
+    points = importlib.metadata.distribution("treadle").entry_points
+    return points.select(group="treadle.defaults")[name].load()
+
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return load(name)

@@ -1,0 +1,98 @@
+"""Writes token stores, which `treadle.data.store` reads."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.contracts.tokenizer import Codec
+from treadle.data.arrays import page_checksums, zarr_metadata
+from treadle.data.store import FORMAT
+from treadle.errors import Refused
+
+CHUNK_ITEMS = 2**24
+
+
+class StoreWriter:
+    """Writes one store, of at least one document."""
+
+    def __init__(self, folder: Path, codec: Codec) -> None:
+        self._folder = folder
+        self._codec = codec
+        self._tokens = ArrayWriter(folder / "tokens", "uint16" if codec.size <= 2**16 else "uint32")
+        self._offsets = ArrayWriter(folder / "offsets", "int64")
+        self._offsets.append(np.zeros(1, dtype=np.int64))
+        self._extras: dict[str, ArrayWriter] = {}
+
+    def append(
+        self, tokens: NDArray[np.uint32], lengths: NDArray[np.int64], /, **extras: NDArray[Any]
+    ) -> None:
+        """Add framed documents, with any other arrays that have an entry for each token."""
+        if (largest := int(tokens.max())) >= self._codec.size:
+            raise Refused(
+                f"tokenizer: {type(self._codec).__name__} gave the id {largest}, but its size is "
+                f"{self._codec.size}. Every id must be below the size."
+            )
+        self._offsets.append(self._tokens.length + np.cumsum(lengths))
+        self._tokens.append(tokens)
+        for name, values in extras.items():
+            if name not in self._extras:
+                self._extras[name] = ArrayWriter(self._folder / name, values.dtype.name)
+            self._extras[name].append(values)
+
+    def finish(self, tokenizer: str) -> tuple[int, int]:
+        """Complete the store, and return its numbers of documents and tokens."""
+        from zarr.core.group import GroupMetadata
+
+        for array in (self._tokens, self._offsets, *self._extras.values()):
+            array.finish()
+        attributes: dict[str, Any] = {
+            "format": FORMAT,
+            "tokenizer": tokenizer,
+            "vocab_size": self._codec.size,
+            "start": self._codec.special.start,
+            "end": self._codec.special.end,
+            "checksums": True,
+        }
+        if self._extras:
+            attributes["extras"] = list(self._extras)
+        group = GroupMetadata(attributes={"treadle": attributes}).to_dict()
+        (self._folder / "zarr.json").write_text(json.dumps(group))
+        return self._offsets.length - 1, self._tokens.length
+
+
+class ArrayWriter:
+    def __init__(self, folder: Path, dtype: str) -> None:
+        (folder / "c").mkdir(parents=True)
+        self._folder = folder
+        self._first = folder / "c" / "0"
+        self._dtype = np.dtype(dtype).newbyteorder("<")
+        self.length = 0
+
+    def append(self, values: NDArray[np.integer[Any]]) -> None:
+        with self._first.open("ab") as file:
+            file.write(values.astype(self._dtype, copy=False).data)
+        self.length += len(values)
+
+    def finish(self) -> None:
+        """Cut what was written into chunks. Equal ones need next to no padding."""
+        chunks = -(-self.length // CHUNK_ITEMS)
+        items = -(-self.length // chunks)
+        size = items * self._dtype.itemsize
+        with self._first.open("r+b") as whole:
+            sums = [page_checksums(memoryview(whole.read(size)))]
+            for number in range(1, chunks):
+                data = whole.read(size).ljust(size, b"\0")
+                sums.append(page_checksums(memoryview(data)))
+                with self._first.with_name(str(number)).open("wb") as chunk:
+                    chunk.write(data)
+                    chunk.flush()
+                    os.fsync(chunk.fileno())
+            whole.truncate(size)
+            os.fsync(whole.fileno())  # After a power cut, unwritten blocks would read as id 0.
+        metadata = zarr_metadata(self._dtype.name, self.length, items)
+        (self._folder / "zarr.json").write_text(json.dumps(metadata))
+        (self._folder / "checksums").write_bytes(b"".join(sums))
