@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from treadle import RunFolder
+from treadle import RunFolder, write_json
 
 _FORMAT = 1
 _RUN_ARGUMENTS = ("run_id", "experiment_key", "version")
@@ -110,10 +110,9 @@ class Sender:
         return logger, last_step
 
     def _remember(self, logger: Any, step: int) -> None:
-        draft = self._bookmark.with_suffix(".new")
-        draft.parent.mkdir(exist_ok=True)
-        draft.write_text(json.dumps({"format": _FORMAT, "version": logger.version, "step": step}))
-        draft.replace(self._bookmark)
+        self._bookmark.parent.mkdir(exist_ok=True)
+        reached = {"format": _FORMAT, "version": logger.version, "step": step}
+        write_json(self._bookmark, reached, sync=False)
 
     def _fail(self, problem: str) -> None:
         if not self._has_failed:

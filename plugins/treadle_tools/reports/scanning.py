@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pydantic_core import from_json
+
 from treadle.store import rows
 
 _BLOCK = 2**19
@@ -52,11 +54,7 @@ def lowest(path: Path, name: str, after_step: int) -> float | None:
     number = re.compile(re.escape(quoted) + rb" *: *([-+.0-9eE]+)")
     best = math.inf
     with path.open("rb") as file:
-        bounds = [
-            (_least(number.findall(block)), start, len(block))
-            for start, block in _blocks(file)
-            if quoted in block
-        ]
+        bounds = [(_least(number.findall(text)), start, len(text)) for start, text in _blocks(file)]
         for bound, start, size in sorted(bounds):
             if bound >= best:
                 break
@@ -69,8 +67,9 @@ def lowest(path: Path, name: str, after_step: int) -> float | None:
 
 def _least(numbers: list[bytes]) -> float:
     try:
-        return min(map(float, numbers), default=math.inf)
-    except ValueError:  # A damaged row, so the block has to be parsed.
+        # Several times as fast as `float` on each.
+        return float(min(from_json(b"[%b]" % b",".join(numbers)), default=math.inf))
+    except (ValueError, OverflowError):  # A damaged row, so the block has to be parsed.
         return -math.inf
 
 
