@@ -114,6 +114,7 @@ def _describe(run: Path, file: Path) -> None:
 
 def _description(codec: Codec) -> dict[str, object]:
     special = vars(codec.special) | {"all": sorted(codec.special.all)}
+    special["stops"] = list(codec.special.stops)
     return {
         "size": codec.size,
         "set of special ids": special,
@@ -127,7 +128,8 @@ def _encoded(codec: Codec) -> list[list[int]]:
 
 
 def _roles(codec: Codec) -> set[int]:
-    return {i for name, i in vars(codec.special).items() if name != "all" and i is not None}
+    single = [i for name, i in vars(codec.special).items() if name not in ("all", "stops")]
+    return {i for i in single if i is not None} | set(codec.special.stops)
 
 
 CHECKS = (
