@@ -13,9 +13,7 @@ import psutil
 
 import forked
 
-MISSING = (
-    "needs SeaweedFS's `weed` on the PATH (tests/support/install_seaweedfs.sh) and the s3 extra"
-)
+MISSING = "needs SeaweedFS's `weed` on the PATH (see .ci/run) and the s3 extra"
 KEY, SECRET = "made-up-key", "made-up-s3-secret-7c1f"
 
 

@@ -1,18 +1,24 @@
 """Turns what a caller names into what the tools work with."""
 
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from treadle.config.recipe import Recipe
 from treadle.config.resolved import RecipeLike, load_recipe
+from treadle.errors import Refused
 from treadle.redaction import is_url
 from treadle.store.folder import RunFolder
 from treadle_tools.commands.arguments import run_folder
+from treadle_tools.inference.trained import Trained
 from treadle_tools.recovery.copies import RunCopy
 
 PathLike: TypeAlias = str | os.PathLike[str]
 ModelLike: TypeAlias = RunFolder | PathLike
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def folder_of(model: ModelLike) -> RunFolder:
@@ -21,6 +27,27 @@ def folder_of(model: ModelLike) -> RunFolder:
     if isinstance(model, RunCopy):
         return model
     return run_folder(model.path if isinstance(model, RunFolder) else Path(model))
+
+
+def open_model(model: ModelLike, checkpoint: str | int, overrides: Sequence[str] = ()) -> Trained:
+    """A run, a Hugging Face folder or a name on the hub."""
+    if (name := pretrained_name(model)) is None:
+        return Trained.open(folder_of(model), str(checkpoint), overrides)
+    if checkpoint != "last":
+        raise Refused(f"--checkpoint: {model} is no run, so it has none. Leave it out.")
+    return Trained.pretrained(name, overrides)
+
+
+def pretrained_name(model: ModelLike) -> str | None:
+    """None if `model` is a run, or is meant as one."""
+    if isinstance(model, RunFolder) or is_url(name := os.fspath(model)):
+        return None
+    path = Path(name)
+    if (path / "config.json").is_file():
+        return str(path.absolute())
+    # runs/misspelt has the form of a name on the hub, but its first part is a folder here.
+    is_here = path.exists() or Path(name.partition("/")[0] or "/").exists()
+    return name if not is_here and isinstance(model, str) and _HUB_NAME.fullmatch(name) else None
 
 
 def recipe_name(recipe: RecipeLike) -> str:

@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 from treadle.config.overrides import Overrides, as_lines
 from treadle.errors import Refused
-from treadle_tools.api.arguments import ModelLike, PathLike, folder_of
+from treadle_tools.api.arguments import ModelLike, PathLike, folder_of, open_model, pretrained_name
 from treadle_tools.api.train import begin_call
 from treadle_tools.inference.scoring import describe, files_as_validation, score
-from treadle_tools.inference.trained import Trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +58,11 @@ def evaluate(
     data: PathLike | Sequence[PathLike] | None = None,
     tokens: int | None = None,
 ) -> EvalResult:
-    """A run's loss, perplexity and bits per byte, on one of its splits or on the files `data`.
+    """A model's loss, perplexity and bits per byte, on a split of its run or on the files `data`.
 
     `checkpoint` is `last`, `best`, `start` or a step. `tokens` limits it to a fixed subset.
     """
     begin_call()
-    folder = folder_of(model)
     if isinstance(data, str | os.PathLike):
         data = [data]
     paths = [os.fspath(path) for path in data or ()]
@@ -75,8 +73,14 @@ def evaluate(
     if tokens is not None and tokens < 1:
         raise Refused(f"--tokens: {tokens} is less than 1.")
 
-    changes = files_as_validation(folder, paths) if paths else []
-    trained = Trained.open(folder, str(checkpoint), [*changes, *as_lines(overrides)])
+    if pretrained_name(model) is None:
+        model = folder_of(model)
+        changes = files_as_validation(model.config().tree, paths) if paths else []
+    elif paths:
+        changes = files_as_validation({"data": {}}, paths)
+    else:
+        raise Refused(f"{model} is no run, so it has no data of its own. Name files with --data.")
+    trained = open_model(model, checkpoint, [*changes, *as_lines(overrides)])
     figures = score(trained, [split], tokens).get(split)
     if not figures and paths:
         raise Refused("--data: these files hold no text.")

@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 from treadle.errors import Refused, did_you_mean
 from treadle.redaction import is_url, without_secrets
-from treadle_tools.api.arguments import ModelLike, PathLike, folder_of
+from treadle_tools.api.arguments import ModelLike, PathLike, open_model
 from treadle_tools.api.train import begin_call
 from treadle_tools.inference import exporting
-from treadle_tools.inference.trained import Trained
 from treadle_tools.recovery import publishing
 
 
@@ -38,21 +37,24 @@ def export(
     out: PathLike,
     *,
     checkpoint: str | int = "last",
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+    dtype: Literal["fp32", "bf16", "fp16", "q8_0"] | None = None,
     format: str | None = None,
 ) -> ExportResult:
-    """Write a run's model and tokenizer into `out`: a new folder or URL, or an earlier export.
+    """Write a model and its tokenizer into `out`: a new folder or URL, or an earlier export.
 
     The default `dtype` is the checkpoint's, which loses nothing. An adapter is merged into the
-    model, unless `format`, such as `peft`, asks for it alone.
+    model, unless `format`, such as `peft`, asks for it alone. The format `gguf` is llama.cpp's,
+    and its default `dtype` is bf16.
     """
     begin_call()
-    if dtype is not None and dtype not in exporting.TYPES:
+    if dtype == "q8_0" and format != "gguf":
+        raise Refused("--dtype: q8_0 is a type of GGUF files. Add --format gguf.")
+    if dtype not in (None, "q8_0", *exporting.TYPES):
         hint = did_you_mean(str(dtype), exporting.TYPES)
         raise Refused(f"--dtype: there is no type {dtype!r}. {hint}")
     place = os.fspath(out)
     if not is_url(place):
-        trained, folder = Trained.open(folder_of(model), str(checkpoint)), Path(place).absolute()
+        trained, folder = open_model(model, checkpoint), Path(place).absolute()
         files = exporting.export(trained, folder, dtype, format)
         return ExportResult(step=trained.step, path=str(folder), files=files)
     with publishing.draft_for(place) as folder:

@@ -9,9 +9,8 @@ from typing import Any
 
 from treadle.config.overrides import Overrides, as_lines
 from treadle.errors import Refused
-from treadle_tools.api.arguments import ModelLike, folder_of
+from treadle_tools.api.arguments import ModelLike, open_model
 from treadle_tools.api.train import begin_call
-from treadle_tools.inference.trained import Trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +44,7 @@ def generate(
     seed: int = 0,
     on_text: Callable[[int, str], None] | None = None,
 ) -> GenerateResult:
-    """Continue a prompt with a run's model. A `temperature` of 0 takes the likeliest token.
+    """Continue a prompt with a model. A `temperature` of 0 takes the likeliest token.
 
     `on_text` is given the sample's index and each piece of its text, as soon as that is drawn.
     """
@@ -54,7 +53,6 @@ def generate(
         raise Refused("--prompt: it is not valid UTF-8.")
     if samples < 1:
         raise Refused(f"--samples: {samples} is less than 1.")
-    folder = folder_of(model)
 
     from treadle_tools.inference.generation import Sampling, TextGenerator  # Imports torch.
 
@@ -65,7 +63,7 @@ def generate(
         top_p=top_p,
         repetition_penalty=repetition_penalty,
     )
-    trained = Trained.open(folder, str(checkpoint), as_lines(overrides))
+    trained = open_model(model, checkpoint, as_lines(overrides))
     generator = TextGenerator(trained, seed)
     ids = generator.prompt_ids(prompt)
     continuations = [""] * samples

@@ -26,7 +26,10 @@ OverridesArgument: TypeAlias = Annotated[
 ]
 RunArgument: TypeAlias = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 ModelArgument: TypeAlias = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run folder, or the URL of a run's remote.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A run or its remote, an export, or a Hugging Face folder or name."
+    ),
 ]
 LockedOption: TypeAlias = Annotated[
     bool, typer.Option("--locked", help="Refuse unless all matches the recipe's lock file.")

@@ -21,16 +21,18 @@ def export(
     ],
     checkpoint: CheckpointOption = "last",
     dtype: Annotated[
-        Literal["fp32", "bf16", "fp16"] | None,
-        typer.Option(help="The default is the checkpoint's, which loses nothing."),
+        Literal["fp32", "bf16", "fp16", "q8_0"] | None,
+        typer.Option(
+            help="The default is the checkpoint's, or bf16 for GGUF, which also has q8_0."
+        ),
     ] = None,
     format: Annotated[
         str | None,
-        typer.Option(help="`peft` writes a LoRA adapter alone. The default is the whole model."),
+        typer.Option(help="`gguf` for llama.cpp, or `peft` for a LoRA adapter alone."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a run's model and tokenizer into a folder that other programs load."""
+    """Write a model and its tokenizer into a folder that other programs load."""
     from treadle_tools.api.export import export
 
     print_result(export(run, out, checkpoint=checkpoint, dtype=dtype, format=format), as_json)

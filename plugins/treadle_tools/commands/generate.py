@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from treadle_tools.commands.arguments import CheckpointOption, JsonOption, ModelArgument, print_json
+from treadle_tools.inference.terminal import inert
 
 
 def generate(
@@ -30,7 +31,7 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the draws.")] = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Continue a prompt with a run's model."""
+    """Continue a prompt with a model."""
     from treadle_tools.api.generate import generate
 
     begun: set[int] = set()
@@ -39,7 +40,7 @@ def generate(
         if index not in begun:
             print(f"\n---\n{prompt}" if begun else prompt, end="")
             begun.add(index)
-        print(piece, end="", flush=True)
+        print(inert(piece), end="", flush=True)
 
     result = generate(
         run,

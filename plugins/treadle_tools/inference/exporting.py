@@ -6,12 +6,14 @@ import contextlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import filelock
 
+from treadle import tools
 from treadle.config.tree import walk
 from treadle.errors import Refused
 from treadle.store.files import write_json
@@ -24,7 +26,7 @@ RECORD = "treadle_export.json"
 FORMAT = 1
 
 _DRAFT, _LOCK = ".treadle-export-unfinished", ".treadle-export-lock"
-_NO_FORMATS = "That is for a run with model.adapter=lora. Leave --format out."
+_NO_FORMATS = "There is `gguf`, and for a run with model.adapter=lora, `peft`."
 TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -41,15 +43,16 @@ def export(
 
     plan, adapter = trained.plan, trained.plan.adapter
     formats = adapter.formats if adapter else ()
-    if format is not None and format not in formats:
+    if format not in (None, "gguf", *formats):
         raise Refused(
             f"--format: this run can't be exported as '{format}'. "
             + (f"Its adapter writes: {', '.join(formats)}." if formats else _NO_FORMATS)
         )
-    read = trained.weights() if format else merged_weights(plan, trained.weights())
+    is_adapter_alone = format in formats
+    read = trained.weights() if is_adapter_alone else merged_weights(plan, trained.weights())
     parameters = dict(plan.network.named_parameters())
     saved_type = trained.plan.optimizer.weight_precision if trained.checkpoint else "fp32"
-    wanted = getattr(torch, TYPES[dtype or saved_type])
+    wanted = getattr(torch, TYPES[saved_type if format == "gguf" else dtype or saved_type])
 
     def weights(name: str) -> Tensor | None:
         tensor = read(name)
@@ -61,15 +64,19 @@ def export(
 
     with _draft(out) as draft:
         earlier = _earlier_files(out)
-        if adapter and format:
+        if adapter and format and is_adapter_alone:
             adapter.export(format, plan, weights, draft)
+        elif format == "gguf":
+            with tempfile.TemporaryDirectory(dir=draft) as whole:
+                plan.model.export(plan.base_network, weights, trained.codec, Path(whole))
+                tools.load("gguf")(Path(whole), draft, dtype or "bf16", Path(trained.name).name)
         else:
             plan.model.export(plan.base_network, weights, trained.codec, draft)
         names = sorted(entry.name for entry in draft.iterdir())
         for name in names:
             if name not in earlier and os.path.lexists(out / name):
                 raise Refused(f"{out / name} is not from an export. Move it, or export elsewhere.")
-        record = {"format": FORMAT, "run": trained.folder.path.name, "step": trained.step}
+        record = {"format": FORMAT, "run": Path(trained.name).name, "step": trained.step}
         # Listed before they move, so that an export which dies here can be run again.
         write_json(out / RECORD, record | {"step": None, "files": sorted({*earlier, *names})})
         for name in earlier:

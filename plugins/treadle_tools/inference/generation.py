@@ -22,6 +22,8 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
     repetition_penalty: float = 1.0
+    stops: Sequence[int] = ()
+    """Ids that end the text, besides the tokenizer's own."""
 
     def __post_init__(self) -> None:
         ranges = {
@@ -46,10 +48,10 @@ class TextGenerator:
         structure = plan.network.structure
         if not structure.causal:
             raise Refused(
-                f"{trained.folder.path} trained an encoder, which can't continue a text. Export "
+                f"{trained.name} is an encoder, which can't continue a text. Export "
                 "it, and use transformers' fill-mask pipeline."
             )
-        self._context = structure.max_positions or plan.train.seq_len
+        self.context = structure.max_positions or plan.train.seq_len
         self._engine = ForwardEngine.of(plan, trained.weights())
         self._generator = torch.Generator().manual_seed(seed)
         # Caches are enough only where tokens meet nowhere else, which `kv_heads` declares.
@@ -58,9 +60,9 @@ class TextGenerator:
 
     def prompt_ids(self, prompt: str) -> list[int]:
         ids = prompt_ids(self.codec, prompt)
-        if len(ids) > self._context:
+        if len(ids) > self.context:
             raise Refused(
-                f"--prompt: it has {len(ids):,} tokens, but the model sees only {self._context:,}."
+                f"--prompt: it has {len(ids):,} tokens, but the model sees only {self.context:,}."
             )
         return ids
 
@@ -68,8 +70,8 @@ class TextGenerator:
         """New ids, up to the end of the document or of the turn."""
         ids, first, cached = list(prompt), 0, 0
         for _ in range(sampling.max_tokens):
-            if len(ids) - first > self._context:  # It is full: go on from its later half.
-                first, cached = len(ids) - max(1, self._context // 2), 0
+            if len(ids) - first > self.context:  # It is full: go on from its later half.
+                first, cached = len(ids) - max(1, self.context // 2), 0
             if cached == 0:
                 for attention in self._attentions:
                     attention.cache = KVCache()
@@ -82,7 +84,7 @@ class TextGenerator:
             token = draw(
                 logits, self._generator, sampling.temperature, sampling.top_k, sampling.top_p
             )
-            if token == self.codec.special.end or token in self.codec.special.stops:
+            if token in (self.codec.special.end, *self.codec.special.stops, *sampling.stops):
                 return
             ids.append(token)
             yield token

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.config import registry
-from treadle.config.tree import PLUGIN
+from treadle.config.tree import PLUGIN, Node
 from treadle.console import log
 from treadle.contracts.dataset import Split, Workspace
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
-from treadle.store.folder import RunFolder
 from treadle_tools.inference.trained import Trained
 
 if TYPE_CHECKING:
@@ -30,9 +29,8 @@ _READING = (
 )  # fmt: skip
 
 
-def files_as_validation(folder: RunFolder, paths: Sequence[str]) -> list[str]:
+def files_as_validation(tree: Node, paths: Sequence[str]) -> list[str]:
     """Overrides that make `paths` the whole validation split, read as the run read its files."""
-    tree = folder.config().tree
     plugin, own = registry.default_for("data", tree), tree["data"]
     quoted = ",".join("'" + path.replace("'", "\\'") + "'" for path in paths)
     chosen = [f"data.paths=[{quoted}]", "data.split=0,100"]

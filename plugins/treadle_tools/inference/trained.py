@@ -1,4 +1,4 @@
-"""A run's model at one of its checkpoints, opened from the run folder alone."""
+"""A model to use: a run's at one of its checkpoints, from its folder alone, or a pretrained one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from treadle import tools
 from treadle.config.overrides import Override
+from treadle.config.resolved import Config
+from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
 from treadle.store.checkpoints.catalog import SavedCheckpoint, parent_checkpoint
@@ -27,7 +30,8 @@ _CHANGEABLE = ("data", "objective", "train", "run")
 
 @dataclass(frozen=True)
 class Trained:
-    folder: RunFolder
+    folder: RunFolder | None
+    """None for a Hugging Face model."""
     plan: Plan
     """For one device of this machine, and without callbacks, which needn't be installed here."""
     checkpoint: SavedCheckpoint | None
@@ -41,14 +45,7 @@ class Trained:
         if isinstance(folder, RunCopy):  # The run's own cache was on another machine.
             stored.tree["run"]["cache"] = str(folder.cache)
         config = replace(stored, tree=stored.tree | {"callbacks": {}})
-        for override in map(Override.parse, overrides):
-            if override.path[0] not in _CHANGEABLE:
-                raise Refused(
-                    f"{override.key}: a trained model is used as it is. Only keys of "
-                    f"{', '.join(_CHANGEABLE)} can be changed."
-                )
-        if overrides:
-            config = config.override(overrides)
+        config = _overridden(config, overrides)
         checkpoint = None
         if which not in _START:
             checkpoint = _select(folder, which)
@@ -56,6 +53,27 @@ class Trained:
             checkpoint = parent_checkpoint(stored.run.parent, stored.cache)
         plan = Plan.open(folder, config).replace(assumed_shape=(1, 1))
         return cls(folder, plan, checkpoint, is_start=which in _START)
+
+    @classmethod
+    def pretrained(cls, name: str, overrides: Sequence[str] = ()) -> Trained:
+        """A Hugging Face folder, such as an export, or a name on the hub."""
+        try:
+            config = _overridden(Config.resolve(tools.load("pretrained")(name)), overrides)
+            plan = Plan.of(config, assumed_hardware=Hardware.detect(), assumed_shape=(1, 1))
+            plan = plan.replace(codec=plan.tokenizer.build(()), callbacks={})
+            for finding in plan.model.check(plan):
+                if finding.level == "error":
+                    raise Refused(finding.message)
+        except Refused as error:
+            raise Refused(str(error).removeprefix("model.pretrained: ")) from None
+        return cls(None, plan, None, is_start=True)
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return str(
+            self.folder.path if self.folder else self.plan.config.tree["model"]["pretrained"]
+        )
 
     @property
     def step(self) -> int:
@@ -79,9 +97,10 @@ class Trained:
             self.checkpoint.verify(prefix="model-")
             given = origin.starting_weights(self.plan, self.checkpoint)
         else:
-            known = self.folder.manifest().get("fingerprints", {}).get("weights")
+            recorded = self.folder.manifest() if self.folder else {}
+            known = recorded.get("fingerprints", {}).get("weights")
             if known and known != self.plan.model.prepare(self.codec):
-                raise Refused(f"The starting weights have changed since {self.folder.path} began.")
+                raise Refused(f"The starting weights have changed since {self.name} began.")
             given = origin.starting_weights(self.plan, None)
         declared = network.named_tensors()
 
@@ -91,12 +110,22 @@ class Trained:
                 return initial_tensor(network, name, declared[name], self.plan.run.seed)
             if tensor is None or tensor.shape != declared[name].shape:
                 raise Refused(
-                    f"model: it has changed since {self.folder.path} was trained. The run has no "
+                    f"model: it has changed since {self.name} was trained. The run has no "
                     f"'{name}' of the shape {tuple(declared[name].shape)}."
                 )
             return tensor
 
         return read
+
+
+def _overridden(config: Config, overrides: Sequence[str]) -> Config:
+    for override in map(Override.parse, overrides):
+        if override.path[0] not in _CHANGEABLE:
+            raise Refused(
+                f"{override.key}: a trained model is used as it is. Only keys of "
+                f"{', '.join(_CHANGEABLE)} can be changed."
+            )
+    return config.override(overrides) if overrides else config
 
 
 def _select(folder: RunFolder, which: str) -> SavedCheckpoint:

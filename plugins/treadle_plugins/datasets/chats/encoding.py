@@ -71,6 +71,15 @@ class ChatEncoder:
         mask[0] = 0  # Nothing comes before it to predict it from.
         return {"tokens": tokens, "mask": mask}
 
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """The ids of a chat so far, up to where the next reply begins."""
+        try:
+            text = self._template.render(self._escaped(messages), None, prompt=True)
+        except BadChat as error:
+            raise Refused(f"{error.args[0]}.") from None
+        tokenizer = self._unescaping_tokenizer if _BREAK in text else self._tokenizer
+        return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
     def _start_of_reply(self, before: list[Message], tools: list[Any] | None, text: str) -> int:
         prompt = self._template.render(before, tools, prompt=True)
         if text.startswith(prompt):

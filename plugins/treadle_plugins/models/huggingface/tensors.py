@@ -50,6 +50,11 @@ class StoredTensors:
         with safe_open(path, "pt") as file:
             return file.get_tensor(stored)  # type: ignore[no-any-return]
 
+    def read_rows(self, name: str, start: int, stop: int) -> Tensor:
+        path, stored = self._places[name]
+        with safe_open(path, "pt") as file:
+            return file.get_slice(stored)[start:stop]  # type: ignore[no-any-return]
+
 
 def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
     from safetensors.torch import save_file

@@ -1,0 +1,19 @@
+"""The recipe that runs a Hugging Face model which no run of ours has trained."""
+
+from treadle import Recipe, Train
+from treadle_plugins.models.huggingface.source import Source
+
+_PORTED = {"bert": "bert", "gpt2": "gpt"} | dict.fromkeys(
+    ("llama", "mistral", "qwen2", "qwen3"), "llama"
+)
+
+
+def recipe_for(name: str) -> Recipe:
+    """`name` is a folder, as an absolute path, or a name on the hub."""
+    config = Source(name, None).config
+    plugin = _PORTED.get(str(config.get("model_type")), "hf")
+    is_encoder = any("MaskedLM" in each for each in config.get("architectures") or ())
+    positions = config.get("max_position_embeddings") or config.get("n_positions")
+    seq_len = min(Train.seq_len, positions) if isinstance(positions, int) else Train.seq_len
+    recipe = Recipe(objective="treadle:mlm" if is_encoder else None, train=Train(seq_len=seq_len))
+    return recipe.override({"model": f"treadle:{plugin}", "model.pretrained": name})
