@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from treadle.nn import Fused, FusesSwiGLU, Network
-from treadle_plugins.adapters.lora import feed_forward, quantized
+from treadle_plugins.adapters.lora import feed_forward_in_matmuls, feed_forward_in_swiglu, quantized
 from treadle_plugins.adapters.lora.matmul import adapted_linear
 
 
@@ -87,10 +87,12 @@ class LoRALinear(nn.Linear, FusesSwiGLU):
         for layer in (self, down):
             if layer.bias is not None or layer._forward_hooks or layer._forward_pre_hooks:
                 return False
-        return feed_forward.has_kernels(self)
+        return feed_forward_in_swiglu.suits(self)
 
     def gated_feed_forward(self, x: Tensor, down: LoRALinear, gates: int) -> Tensor:
-        return feed_forward.gated_feed_forward(x, self, down, gates)
+        if feed_forward_in_matmuls.suits(self, down):  # The faster of the two, but not for FP8.
+            return feed_forward_in_matmuls.gated_feed_forward(x, self, down, gates)
+        return feed_forward_in_swiglu.gated_feed_forward(x, self, down, gates)
 
     def tp_cuts(self, style: str | None) -> dict[str, int]:
         """What tensor parallelism must divide along with the weight, and along which dimension."""

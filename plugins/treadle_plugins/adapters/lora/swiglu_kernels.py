@@ -1,4 +1,4 @@
-"""The Triton kernels behind feed_forward.py, whose names they use. `low1` is x A₁ᵀ, `u2` is dy B₂.
+"""The Triton kernels behind feed_forward_in_swiglu.py. `low1` is x A₁ᵀ, and `u2` is dy B₂.
 
     forward    gate, up = z + low1 B₁ᵀ       h = silu(gate) · up       low2 = h A₂ᵀ
     backward   g = dh + u2 A₂                dz = (g · up · silu'(gate), g · silu(gate))
@@ -12,19 +12,29 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 # A tile's rows and columns, the tiles that a program takes, its warps, and its pipeline's stages.
-FORWARD = (64, 64, 14, 4, 3)
-BACKWARD = (64, 64, 16, 4, 2)
+FORWARD = (64, 64, 28, 4, 3)
+BACKWARD = (64, 64, 16, 4, 3)
+
+
+@triton.jit
+def _sigmoid(x):  # type: ignore[no-untyped-def]
+    return 0.5 + 0.5 * tl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1
+    )
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _gate_and_up(  # type: ignore[no-untyped-def]
-    z_tile, inside, scale, low_gate, low_up, b_gate, b_up, GATES: tl.constexpr
-):
-    gate = tl.load(z_tile, mask=inside, other=0).to(tl.float32) * scale
-    up = tl.load(z_tile + GATES, mask=inside, other=0).to(tl.float32) * scale
-    return tl.dot(low_gate, tl.trans(b_gate), gate), tl.dot(low_up, tl.trans(b_up), up)
+def _adapted(frozen, scale, low, thin):  # type: ignore[no-untyped-def]
+    return tl.dot(low, thin, frozen.to(tl.float32) * scale)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _row_scales(scales, first, rows, ROWS: tl.constexpr):  # type: ignore[no-untyped-def]
+    row = first + tl.arange(0, ROWS)
+    return tl.load(scales + row, mask=row < rows, other=0)[:, None]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -33,24 +43,19 @@ def _lora_swiglu_kernel(  # type: ignore[no-untyped-def]
     RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     """A program walks along a band of rows."""
-    part = tl.program_id(0)
-    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    inside, rank, across = row < rows, tl.arange(0, RANK)[None, :], tl.arange(0, COLUMNS)
-    scale = tl.load(z_scales + row, mask=inside, other=0)
-    low_gate = tl.load(low1 + row * 2 * RANK + rank, mask=inside, other=0)
-    low_up = tl.load(low1 + row * 2 * RANK + RANK + rank, mask=inside, other=0)
+    part, row = tl.program_id(0), tl.program_id(1) * ROWS
+    scale = _row_scales(z_scales, row, rows, ROWS)
+    low_gate, low_up = low1.load([row, 0]), low1.load([row, RANK])
     low2 = tl.zeros((ROWS, RANK), tl.float32)
     for tile in range(part * TILES, tl.minimum((part + 1) * TILES, WIDTH // COLUMNS)):
-        first = tile * COLUMNS
-        column = first + across
-        b_gate = tl.load(b1 + column[:, None] * RANK + rank)
-        b_up = tl.load(b1 + (WIDTH + column[:, None]) * RANK + rank)
-        z_tile = z + row * 2 * WIDTH + first // GATES * GATES + column[None, :]
-        gate, up = _gate_and_up(z_tile, inside, scale, low_gate, low_up, b_gate, b_up, GATES)
-        value = (gate * tl.sigmoid(gate) * up).to(h.dtype.element_ty)
-        tl.store(h + row * WIDTH + column[None, :], value, mask=inside)
-        low2 = tl.dot(value, tl.load(a2 + rank * WIDTH + column[:, None]), low2)
-    tl.store(low2_parts + (part * rows + row) * RANK + rank, low2, mask=inside)
+        column = tile * COLUMNS
+        start = column // GATES * GATES + column
+        gate = _adapted(z.load([row, start]), scale, low_gate, b1.load([column, 0]).T)
+        up = _adapted(z.load([row, start + GATES]), scale, low_up, b1.load([WIDTH + column, 0]).T)
+        value = (gate * _sigmoid(gate) * up).to(h.dtype)
+        h.store([row, column], value)
+        low2 = tl.dot(value, a2.load([0, column]).T, low2)
+    low2_parts.store([part, row, 0], low2[None, :, :])
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -61,55 +66,53 @@ def _lora_unswiglu_kernel(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """A program walks down a strip of columns."""
     strip, part = tl.program_id(0), tl.program_id(1)
-    column, rank = strip * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANK)[None, :]
-    z_column = strip * COLUMNS // GATES * GATES + column[None, :]
-    b_gate = tl.load(b1 + column[:, None] * RANK + rank)
-    b_up = tl.load(b1 + (WIDTH + column[:, None]) * RANK + rank)
-    a = tl.load(a2 + tl.arange(0, RANK)[:, None] * WIDTH + column[None, :])
+    column = strip * COLUMNS
+    start = column // GATES * GATES + column
+    b_gate, b_up, a = b1.load([column, 0]), b1.load([WIDTH + column, 0]), a2.load([0, column])
     db_gate = tl.zeros((COLUMNS, RANK), tl.float32)
     db_up = tl.zeros((COLUMNS, RANK), tl.float32)
     da = tl.zeros((COLUMNS, RANK), tl.float32)
-    narrow = dz.dtype.element_ty
     for tile in range(part * TILES, tl.minimum((part + 1) * TILES, tl.cdiv(rows, ROWS))):
-        row = (tile * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        inside = row < rows
-        low_gate = tl.load(low1 + row * 2 * RANK + rank, mask=inside, other=0)
-        low_up = tl.load(low1 + row * 2 * RANK + RANK + rank, mask=inside, other=0)
-        u = tl.load(u2 + row * RANK + rank, mask=inside, other=0)
-        scale = tl.load(z_scales + row, mask=inside, other=0)
-        place = row * 2 * WIDTH + z_column
-        gate, up = _gate_and_up(z + place, inside, scale, low_gate, low_up, b_gate, b_up, GATES)
-        g = tl.load(dh + row * WIDTH + column[None, :], mask=inside, other=0).to(tl.float32)
-        g = tl.dot(u, a, g * tl.load(dh_scales + row, mask=inside, other=0))
-        sigmoid = tl.sigmoid(gate)
+        row = tile * ROWS
+        low_gate, low_up, u = low1.load([row, 0]), low1.load([row, RANK]), u2.load([row, 0])
+        scale = _row_scales(z_scales, row, rows, ROWS)
+        gate = _adapted(z.load([row, start]), scale, low_gate, b_gate.T)
+        up = _adapted(z.load([row, start + GATES]), scale, low_up, b_up.T)
+        g = _adapted(dh.load([row, column]), _row_scales(dh_scales, row, rows, ROWS), u, a)
+        sigmoid = _sigmoid(gate)
         silu = gate * sigmoid
-        d_gate = (g * up * (sigmoid + silu * (1 - sigmoid))).to(narrow)
-        d_up = (g * silu).to(narrow)
-        tl.store(dz + place, d_gate, mask=inside)
-        tl.store(dz + place + GATES, d_up, mask=inside)
-        u1_tile = u1_parts + (strip.to(tl.int64) * rows + row) * 2 * RANK + rank
-        tl.store(u1_tile, tl.dot(d_gate, b_gate).to(narrow), mask=inside)
-        tl.store(u1_tile + RANK, tl.dot(d_up, b_up).to(narrow), mask=inside)
-        db_gate = tl.dot(tl.trans(d_gate), low_gate, db_gate)
-        db_up = tl.dot(tl.trans(d_up), low_up, db_up)
-        da = tl.dot(tl.trans((silu * up).to(narrow)), u, da)
-    sums = weight_parts + (part * 3 * WIDTH + column[:, None]) * RANK + rank
+        d_gate = (g * up * (sigmoid + silu * (1 - sigmoid))).to(dz.dtype)
+        d_up, value = (g * silu).to(dz.dtype), (silu * up).to(dz.dtype)
+        dz.store([row, start], d_gate)
+        dz.store([row, start + GATES], d_up)
+        u1_parts.store([strip, row, 0], tl.dot(d_gate, b_gate).to(dz.dtype)[None, :, :])
+        u1_parts.store([strip, row, RANK], tl.dot(d_up, b_up).to(dz.dtype)[None, :, :])
+        db_gate = tl.dot(d_gate.T, low_gate, db_gate)
+        db_up = tl.dot(d_up.T, low_up, db_up)
+        da = tl.dot(value.T, u, da)
+    place = part * 3 * WIDTH + column + tl.arange(0, COLUMNS)
+    sums = weight_parts + place[:, None] * RANK + tl.arange(0, RANK)[None, :]
     tl.store(sums, db_gate)
     tl.store(sums + WIDTH * RANK, db_up)
     tl.store(sums + 2 * WIDTH * RANK, da)
+
+
+def _tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor.contiguous(), list(shape))
 
 
 def forward(
     z: Tensor, z_scales: Tensor, low1: Tensor, b1: Tensor, a2: Tensor, gates: int
 ) -> tuple[Tensor, Tensor]:
     """h and low2. `b1` is the gates' B stacked on the other."""
-    tile_rows, tile_columns, tiles, warps, stages = FORWARD
+    high, wide, tiles, warps, stages = FORWARD
     rows, (rank, width) = len(z), a2.shape
-    parts = triton.cdiv(width // tile_columns, tiles)
+    parts = triton.cdiv(width // wide, tiles)
     h, low2_parts = z.new_empty(rows, width), z.new_empty(parts, rows, rank, dtype=torch.float32)
-    _lora_swiglu_kernel[parts, triton.cdiv(rows, tile_rows)](
-        *(tensor.contiguous() for tensor in (z, z_scales, low1, b1, a2)), h, low2_parts,
-        rows, width, gates, rank, tile_rows, tile_columns, tiles,
+    _lora_swiglu_kernel[parts, triton.cdiv(rows, high)](
+        _tiles(z, high, wide), z_scales, _tiles(low1, high, rank),
+        _tiles(b1.flatten(0, 1), wide, rank), _tiles(a2, rank, wide), _tiles(h, high, wide),
+        _tiles(low2_parts, 1, high, rank), rows, width, gates, rank, high, wide, tiles,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return h, low2_parts.sum(0).to(z.dtype)
@@ -120,14 +123,16 @@ def backward(
     low1: Tensor, u2: Tensor, b1: Tensor, a2: Tensor, gates: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """dz, u1, dB₁ and dA₂."""
-    tile_rows, tile_columns, tiles, warps, stages = BACKWARD
+    high, wide, tiles, warps, stages = BACKWARD
     rows, (rank, width) = len(z), a2.shape
-    strips, parts = width // tile_columns, triton.cdiv(rows, tile_rows * tiles)
+    strips, parts = width // wide, triton.cdiv(rows, high * tiles)
     dz, u1_parts = z.new_empty(z.shape), z.new_empty(strips, rows, 2 * rank)
     weight_parts = z.new_empty(parts, 3, width, rank, dtype=torch.float32)
     _lora_unswiglu_kernel[strips, parts](
-        *(tensor.contiguous() for tensor in (z, z_scales, dh, dh_scales, low1, u2, b1, a2)),
-        dz, u1_parts, weight_parts, rows, width, gates, rank, tile_rows, tile_columns, tiles,
+        _tiles(z, high, wide), z_scales, _tiles(dh, high, wide), dh_scales,
+        _tiles(low1, high, rank), _tiles(u2, high, rank), _tiles(b1.flatten(0, 1), wide, rank),
+        _tiles(a2, rank, wide), _tiles(dz, high, wide), _tiles(u1_parts, 1, high, rank),
+        weight_parts, rows, width, gates, rank, high, wide, tiles,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     sums = weight_parts.sum(0)

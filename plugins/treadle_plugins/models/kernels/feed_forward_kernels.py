@@ -25,21 +25,28 @@ BANDS = tl.constexpr(16)  # Of rows, taken together so that their inputs stay in
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _product(tile, x, weight, rows, N, K, LAYOUT: tl.constexpr):  # type: ignore[no-untyped-def]
-    """A tile's first row and column, and the left and right halves of its product."""
+def _product(tile, x, weight, rows, N, K, LAYOUT: tl.constexpr, low=None, thin=None):  # type: ignore[no-untyped-def]
+    """A tile's first row and column, and the left and right halves of its product.
+
+    `low` and `thin` go on where `x` and `weight` end, for one more step. That adds their product.
+    """
     first = tile // (BANDS * (N // COLUMNS)) * BANDS
     bands, place = min(BANDS, tl.cdiv(rows, ROWS) - first), tile % (BANDS * (N // COLUMNS))
     row, column = (first + place % bands) * ROWS, place // bands * COLUMNS
     z = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, K, DEPTH):
+    for step in range(0, K + DEPTH * (low is not None), DEPTH):
+        inputs, matrix, k = x, weight, step
+        if low is not None:  # noqa: SIM102  (the first is decided when compiling)
+            if step == K:
+                inputs, matrix, k = low, thin, step - K
         if LAYOUT == "backward":
-            part = weight.load([k, column])
+            part = matrix.load([k, column])
         elif LAYOUT == "forward":
-            part = weight.load([column, k]).T
+            part = matrix.load([column, k]).T
         else:  # Gates on the left, and what they gate on the right. LAYOUT is the gates in a group.
-            pair = weight.load([column // 2 // LAYOUT * 2, column // 2 % LAYOUT, k])
+            pair = matrix.load([column // 2 // LAYOUT * 2, column // 2 % LAYOUT, k])
             part = pair.reshape(COLUMNS, DEPTH).T
-        z = tl.dot(x.load([row, k]), part, z)
+        z = tl.dot(inputs.load([row, k]), part, z)
     left, right = _halves(z)
     return row, column, left, right
 
@@ -99,11 +106,12 @@ def _slope_matmul_kernel(x, weight, slopes, inner, sums, rows, N: tl.constexpr, 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _swiglu_matmul_kernel(  # type: ignore[no-untyped-def]
-    x, weight, values, groups, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr
-):
+    x, weight, values, groups, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr,
+    low, thin,
+):  # fmt: skip
     tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column, gate, up = _product(tile, x, weight, rows, N, K, GATES)
+        row, column, gate, up = _product(tile, x, weight, rows, N, K, GATES, low, thin)
         start = column - column // 2 % GATES
         groups.store([row, start], gate.to(groups.dtype))
         groups.store([row, start + GATES], up.to(groups.dtype))
@@ -112,11 +120,12 @@ def _swiglu_matmul_kernel(  # type: ignore[no-untyped-def]
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _unswiglu_matmul_kernel(  # type: ignore[no-untyped-def]
-    x, weight, groups, inner, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr
-):
+    x, weight, groups, inner, GATES: tl.constexpr, rows, N: tl.constexpr, K: tl.constexpr,
+    low, thin,
+):  # fmt: skip
     tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column, left, right = _product(tile, x, weight, rows, N, K, "backward")
+        row, column, left, right = _product(tile, x, weight, rows, N, K, "backward", low, thin)
         for index in tl.static_range(2):
             start = 2 * (column + 128 * index) - (column + 128 * index) % GATES
             gate = groups.load([row, start]).to(tl.float32)
@@ -157,19 +166,32 @@ def slope_matmul(upstream: Tensor, weight: Tensor, slopes: Tensor, inner: Tensor
     return sums.sum(0).to(slopes.dtype)
 
 
-def swiglu_matmul(x: Tensor, weight: Tensor, gates: int, values: Tensor, groups: Tensor) -> None:
+def swiglu_matmul(
+    x: Tensor, weight: Tensor, gates: int, values: Tensor, groups: Tensor,
+    added: tuple[Tensor, Tensor] | None = None,
+) -> None:  # fmt: skip
+    """`added` is a second `x` and `weight`, DEPTH wide, whose product joins the first's."""
+    low = thin = None
+    if added is not None:
+        low = _tiles(added[0], ROWS, DEPTH)
+        thin = _tiles(added[1].unflatten(0, (-1, gates)), 2, 128, DEPTH)
     _swiglu_matmul_kernel[_grid(x)](
         _tiles(x, ROWS, DEPTH), _tiles(weight.unflatten(0, (-1, gates)), 2, 128, DEPTH),
         _tiles(values, ROWS, 128), _tiles(groups, ROWS, 128), gates, len(x), *weight.shape,
-        num_warps=8, num_stages=4,
+        low, thin, num_warps=8, num_stages=4,
     )  # fmt: skip
 
 
 def unswiglu_matmul(
-    upstream: Tensor, weight: Tensor, gates: int, groups: Tensor, inner: Tensor
-) -> None:
+    upstream: Tensor, weight: Tensor, gates: int, groups: Tensor, inner: Tensor,
+    added: tuple[Tensor, Tensor] | None = None,
+) -> None:  # fmt: skip
+    """`added` is a second `upstream` and `weight`, as in `swiglu_matmul`."""
+    low = thin = None
+    if added is not None:
+        low, thin = _tiles(added[0], ROWS, DEPTH), _tiles(added[1], DEPTH, COLUMNS)
     _unswiglu_matmul_kernel[_grid(upstream)](
         _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, COLUMNS),
         _tiles(groups, ROWS, 128), _tiles(inner, ROWS, 128), gates, len(groups), *weight.T.shape,
-        num_warps=8, num_stages=3,
+        low, thin, num_warps=8, num_stages=3,
     )  # fmt: skip

@@ -26,10 +26,13 @@ _TILE = 128
 _KERNEL_RANKS = (16, 32, 64)
 
 
-def has_kernels(up: Any) -> bool:
-    on_gpu = up.weight.is_cuda and up.lora_a_0.dtype == torch.bfloat16
+def suits(up: Any) -> bool:
+    """The kernels run in compiled blocks, in bf16, and need Hopper's copy engine."""
+    if not (up.weight.is_cuda and torch.compiler.is_compiling()):
+        return False
+    is_hopper = torch.cuda.get_device_capability(up.weight.device)[0] == 9
     fits = up.fused.sizes[0] % _TILE == 0 and up.rank <= _KERNEL_RANKS[-1]
-    return bool(on_gpu and fits and torch.compiler.is_compiling())
+    return bool(is_hopper and fits and up.lora_a_0.dtype == torch.bfloat16)
 
 
 def gated_feed_forward(x: Tensor, up: LoRALinear, down: LoRALinear, gates: int) -> Tensor:
