@@ -74,7 +74,7 @@ def members(
             allowance.spend(size if kind == "zip" else 0)
             yield Source(
                 path=f"{archive.path}/{name}",
-                name=f"{archive.name}/{name}",
+                name=f"{archive.name}/{name}" if archive.name else "",
                 named=False,
                 stream=stream_of(stream),
                 size=size,

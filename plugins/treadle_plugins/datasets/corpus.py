@@ -104,7 +104,7 @@ class Corpus:
             raise Refused(str(finding))
         cache = workspace.cache
         selection = Selection(self.include, self.exclude, cache)
-        listing = Listing(self.reader.skip_bad)
+        listing = Listing(selection, self.reader.skip_bad)
         for split, setting, sources in self.sources():
             key = f"data.{setting}"
             for source in sources:

@@ -6,6 +6,7 @@ import errno
 import glob
 import os
 import re
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -126,6 +127,8 @@ class Selection:
     exclude: Sequence[str] = ()
     cache: Path | None = None
     takes_bookkeeping: bool = False
+    unwanted: str = "`include` doesn't match"
+    """How to describe the files that `include` leaves."""
 
     def reason_to_leave(self, relative: str, *, folder: bool = False) -> str | None:
         names = relative.split("/")
@@ -137,8 +140,13 @@ class Selection:
         if any(_matches(each, self.exclude) for each in ancestry):
             return "files and folders that `exclude` matches"
         if self.include and not folder and not _matches(relative, self.include):
-            return "files that `include` doesn't match"
+            return f"files that {self.unwanted}"
         return None
+
+    def excluding(self, name: str) -> str:
+        """The override that would leave a file out, as well as what is left out already."""
+        patterns = [*self.exclude, pattern_for(name.rpartition("/")[2])]
+        return shlex.quote(f"data.exclude={','.join(patterns)}")
 
     def within(self, archive: str) -> Selection:
         """For the files in an archive. If `include` chose the archive, it chose all of them."""
@@ -155,8 +163,6 @@ class Selection:
             names = sorted(os.listdir(folder))  # noqa: PTH208
         except OSError as error:
             raise Refused(f"{printable(folder)}: can't be read: {error.strerror}.") from None
-        if above and self.cache and real == self.cache.resolve():
-            return
         if above and {"config.yaml", "manifest.json", "recipe"} <= set(names):
             return  # A run folder, which appears once training starts.
         for name in names:

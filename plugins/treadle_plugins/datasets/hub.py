@@ -15,7 +15,7 @@ from treadle_plugins.datasets import earlier
 from treadle_plugins.datasets.fields import CHOOSE_FIELD, texts_in
 from treadle_plugins.datasets.files import key_of
 from treadle_plugins.datasets.hub_source import HubSource
-from treadle_plugins.datasets.reader import Reader
+from treadle_plugins.datasets.reader import Quoting, Reader
 
 if TYPE_CHECKING:
     from treadle import Plan
@@ -43,6 +43,8 @@ class Hub(DocumentDataset):
     """The dataset's own split for testing."""
     limit: Annotated[int, Field(ge=1)] | None = None
     """Read only this many rows from the start of each split."""
+    quoting: Quoting = "auto"
+    """Whether quotation marks enclose the cells of CSV and TSV, as for `text`."""
     skip_bad: bool = False
     """Skip and count rows that can't be read, instead of stopping at the first."""
 
@@ -64,5 +66,10 @@ class Hub(DocumentDataset):
             validation_split=self.validation_split,
             test_split=self.test_split,
             limit=self.limit,
-            reader=Reader(fields=(self.field,), advice=CHOOSE_FIELD, skip_bad=self.skip_bad),
+            reader=Reader(
+                fields=(self.field,),
+                advice=CHOOSE_FIELD,
+                quoting=self.quoting,
+                skip_bad=self.skip_bad,
+            ),
         )

@@ -11,7 +11,7 @@ import dataclasses
 import importlib.util
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -23,10 +23,10 @@ from treadle import Failed, Finding, Refused, Split, Workspace, did_you_mean, im
 from treadle.data import Part, Skipped, digest, remembered
 from treadle_plugins.datasets import saved_datasets
 from treadle_plugins.datasets.answers import keep_answer, kept_answer, warn_of_kept
-from treadle_plugins.datasets.files import BLOCK, File, Selection, find
+from treadle_plugins.datasets.files import BLOCK, File, Selection, find, printable
 from treadle_plugins.datasets.reader import VERSION, Reader, converted
 from treadle_plugins.datasets.rows import Convert, Record, Row
-from treadle_plugins.datasets.streams import Source
+from treadle_plugins.datasets.streams import Source, suffix_of
 from treadle_plugins.huggingface_files import hub_errors, is_local
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 COMMIT = re.compile("[0-9a-f]{40}")
 
 _OWN_FORMATS = ("json", "csv", "parquet", "arrow")
+_DATA = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".zip", ".tar")
 _NO_EFFECT = ("name", "version", "data_dir", "data_files", "description", "features")
 _CELLS_AS_TEXT = {"converters": dict.fromkeys(range(1000), str), "na_filter": False}
 
@@ -47,6 +48,8 @@ class _Layout(TypedDict):
     """What the card says about reading it."""
     splits: dict[str, list[tuple[str, str]]]
     """Each file's path in the repository, and the hash of its content."""
+    others: list[str]
+    """Files that look like data, and are in none of these splits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +94,7 @@ class HubSource:
         commit = None if is_local(self.path) else version
         layout = self._saved_layout(workspace.cache) or remembered(
             workspace.cache,
-            digest("hub layout", version, self.subset, self.files),
+            digest("hub layout", VERSION, version, self.subset, self.files),
             partial(self._layout, commit, workspace.cache),
         )
         how = [VERSION, asdict(self.reader), settings, layout["format"], layout["options"]]
@@ -109,7 +112,15 @@ class HubSource:
                 documents = partial(self._documents, layout, paths, commit, convert)
                 key = partial(digest, "hub", how, content, self.limit)
                 parts.append(Part(key=key, documents=documents, split=split))
-        return parts
+        notes = tuple(self._unread(layout))
+        return [dataclasses.replace(each, notes=notes) for each in parts[:1]] + parts[1:]
+
+    def _unread(self, layout: _Layout) -> Iterator[str]:
+        if unused := layout["splits"].keys() - {name for _, name in self.splits()}:
+            yield printable(f"Left out the dataset's other splits: {', '.join(sorted(unused))}.")
+        if others := layout["others"]:
+            example = printable(others[0])
+            yield f"Left out files in no split of this subset: {len(others):,} (such as {example})."
 
     def version(self, cache: Path) -> str:
         """The commit on the hub, or a hash of a folder's content."""
@@ -144,18 +155,20 @@ class HubSource:
             if (files := saved_datasets.data_files(folder)) is None:
                 return None
             splits[name] = [(str(f.path.relative_to(root)), _hash_of(f, cache)) for f in files]
-        return _Layout(format="arrow", options={}, splits=splits)
+        return _Layout(format="arrow", options={}, splits=splits, others=[])
 
     def _layout(self, commit: str | None, cache: Path) -> _Layout:
         with self._library():
             builder = _builder(self.path, self.subset, tuple(self.files), commit)
-            hash_of = self._hashes(commit, cache)
+            hashes = self._hashes(commit, cache)
         config, splits = builder.config, {}
         for name, files in config.data_files.items():
             paths = [self._relative(str(file), commit) for file in files]
-            splits[str(name)] = [(path, hash_of(path)) for path in paths]
+            splits[str(name)] = [(p, hashes.get(p) or self._hash(p, commit, cache)) for p in paths]
         options = {name: repr(value) for name, value in _options(config).items()}
-        return _Layout(format=builder.name, options=options, splits=splits)
+        listed = {path for files in splits.values() for path, _ in files}
+        others = [path for path in hashes if path not in listed and suffix_of(path) in _DATA]
+        return _Layout(format=builder.name, options=options, splits=splits, others=others)
 
     def _relative(self, file: str, commit: str | None) -> str:
         if commit:
@@ -165,15 +178,19 @@ class HubSource:
                 return str(Path(file).relative_to(root))
         return file
 
-    def _hashes(self, commit: str | None, cache: Path) -> Callable[[str], str]:
+    def _hashes(self, commit: str | None, cache: Path) -> dict[str, str | None]:
         """A file keeps its hash, and so its tokens, through commits that change other files."""
         if commit is None:
-            return lambda path: _hash_of(File.at(Path(self.path, path)), cache)
+            files = find(self.path, Selection(cache=cache), "data.path")
+            return {file.name: _hash_of(file, cache) for file in files}
         from huggingface_hub import dataset_info
 
-        files = dataset_info(self.path, revision=commit, files_metadata=True).siblings or []
-        blobs = {file.rfilename: file.blob_id for file in files}
-        return lambda path: blobs.get(path) or f"{commit}/{path}"
+        siblings = dataset_info(self.path, revision=commit, files_metadata=True).siblings or []
+        return {file.rfilename: file.blob_id for file in siblings}
+
+    def _hash(self, path: str, commit: str | None, cache: Path) -> str:
+        """For a file that `_hashes` lacks, such as a hidden one that the card names."""
+        return f"{commit}/{path}" if commit else _hash_of(File.at(Path(self.path, path)), cache)
 
     @contextmanager
     def _library(self) -> Iterator[Any]:

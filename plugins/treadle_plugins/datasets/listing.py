@@ -1,6 +1,5 @@
 """Decides which files a corpus reads and for which split, and accounts for all the others."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from treadle_plugins.datasets.files import (
     ARCHIVE_SUFFIXES,
     File,
     LeftOut,
+    Selection,
     ends_like,
-    pattern_for,
     printable,
 )
 from treadle_plugins.datasets.streams import suffix_of
@@ -26,6 +25,7 @@ _MOST_KINDS = 8
 class Listing:
     """Each file once. One that is named for a held-out split is not trained on as well."""
 
+    selection: Selection
     skip_bad: bool
     files: dict[Split | None, list[File]] = field(
         default_factory=lambda: {"validation": [], "test": [], None: []}
@@ -74,7 +74,7 @@ class Listing:
 
     def _leave(self, entry: LeftOut, key: str) -> None:
         if entry.fault and not self.skip_bad:
-            override = shlex.quote(f"data.exclude={pattern_for(entry.path.name)}")
+            override = self.selection.excluding(entry.path.name)
             raise Refused(
                 f"{key}: {entry.refusal()}. Mend the link, leave it out with {override}, or skip "
                 "such links with data.skip_bad=true."

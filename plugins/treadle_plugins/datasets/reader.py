@@ -3,7 +3,6 @@
 import errno
 import lzma
 import os
-import shlex
 import tarfile
 import zipfile
 import zlib
@@ -25,7 +24,7 @@ from treadle_plugins.datasets.decoding import (
     decoded,
     encoding_of,
 )
-from treadle_plugins.datasets.files import File, Selection, pattern_for, printable
+from treadle_plugins.datasets.files import File, Selection, printable
 from treadle_plugins.datasets.formats import Format, identify, is_text_but_for_nul
 from treadle_plugins.datasets.rows import Convert, Record, Row, Rows
 from treadle_plugins.datasets.streams import Extent, Source, open_extent, suffix_of
@@ -81,11 +80,11 @@ class Reader:
     def read(self, extent: Extent, selection: Selection, convert: Convert) -> Iterator[Any]:
         """What `convert` makes of a file on disk. `selection` chooses inside archives."""
         file = extent.file
+        allowance = Allowance.of(str(file.path), file.size)
+        leave = "" if file.named else _how_to_leave(file.name, selection)
         try:
-            with _explained(str(file.path), extent), open_extent(extent) as source:
-                yield from self._read(
-                    source, selection, convert, Allowance.of(source.path, file.size)
-                )
+            with _explained(str(file.path), leave, extent), open_extent(extent) as source:
+                yield from self._read(source, selection, convert, allowance)
         finally:  # A file that is being written may well look broken.
             file.confirm_unchanged()
 
@@ -115,13 +114,13 @@ class Reader:
                 yield from converted(self._rows(source, kind, encoding, head), convert)
                 return
         except Refused as error:
-            raise Refused(f"{error}{self._other_ways(source, kind)}") from None
+            raise Refused(f"{error}{self._other_ways(source, kind, selection)}") from None
         inside = selection.within(source.name)
         for member in members(source, kind, inside, allowance):
             if isinstance(member, Skipped):
                 yield member
                 continue
-            with _explained(member.path):
+            with _explained(member.path, _how_to_leave(member.name, inside)):
                 yield from self._read(member.opened(allowance.metered), inside, convert, allowance)
 
     def _identify(self, source: Source) -> tuple[str, str, str]:
@@ -169,16 +168,18 @@ class Reader:
         with source.seekable() as file:
             yield from read(file, self.rows_of(source.path))
 
-    def _other_ways(self, source: Source, kind: str | None) -> str:
+    def _other_ways(self, source: Source, kind: str | None, selection: Selection) -> str:
         """More advice for a file that may never have been meant as records."""
-        advice = ""
-        if not source.named and kind != "text":
-            override = shlex.quote(f"data.exclude={pattern_for(source.name.rpartition('/')[2])}")
-            advice = f" To leave the file out, add {override}."
+        advice = "" if source.named or kind == "text" else _how_to_leave(source.name, selection)
         guessed = not source.named or "json" not in suffix_of(source.path)
         if kind in ("json", "jsonl") and guessed and self.unit and self.format == "auto":
             advice += " To read every file as plain text, add data.format=text."
         return advice
+
+
+def _how_to_leave(name: str, selection: Selection) -> str:
+    """A file of a dataset on the hub has no name that `exclude` could match."""
+    return f" To leave the file out, add {selection.excluding(name)}." if name else ""
 
 
 def _binary(source: Source, head: str) -> Skipped:
@@ -198,7 +199,7 @@ def _binary(source: Source, head: str) -> Skipped:
 
 
 @contextmanager
-def _explained(path: str, extent: Extent | None = None) -> Iterator[None]:
+def _explained(path: str, how_to_leave: str = "", extent: Extent | None = None) -> Iterator[None]:
     """Turn what goes wrong below the level of rows into a refusal that names the file."""
     try:
         yield
@@ -216,5 +217,5 @@ def _explained(path: str, extent: Extent | None = None) -> Iterator[None]:
             raise Refused(f"{printable(path)}: can't be read: {error.strerror}.") from None
         raise Refused(
             f"{printable(path)}: can't be read to its end ({printable(str(error))}). It is "
-            "damaged or cut short: fetch it again, or leave it out with data.exclude."
+            f"damaged or cut short: fetch it again.{how_to_leave}"
         ) from None

@@ -69,7 +69,8 @@ class Tokens(Dataset):
     def _listing(self) -> Listing:
         if not self.paths:
             raise Refused("data.paths: name the files of ids, as in data.paths=train.bin")
-        listing = Listing(skip_bad=False)
+        selection = Selection(include=["*.bin", "*.npy"], unwanted="aren't .bin or .npy")
+        listing = Listing(selection, skip_bad=False)
         sources: list[tuple[Split | None, str, Sequence[str]]] = [
             ("validation", "data.validation_paths", self.validation_paths),
             ("test", "data.test_paths", self.test_paths),
@@ -79,7 +80,7 @@ class Tokens(Dataset):
             for source in paths:
                 if is_url(source):
                     raise Refused(f"{key}: ids are read in place, so download the files first.")
-                entries = list(survey(source, Selection(include=["*.bin", "*.npy"]), key))
+                entries = list(survey(source, selection, key))
                 for entry in entries:
                     if not isinstance(entry, File) and entry.fault:
                         raise Refused(f"{key}: {entry.refusal()}. Mend the link or delete it.")

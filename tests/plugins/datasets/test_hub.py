@@ -123,3 +123,11 @@ def test_the_hub_is_asked_little_and_not_needed_once_the_data_is_prepared(tmp_pa
             hub.is_down = True
             assert prepared("cache") == first
             assert "can't be reached" in prepared("empty")
+
+
+def test_files_and_splits_that_are_not_read_are_named(repository, tmp_path):
+    (repository / "train-2.csv").write_bytes(delimited(CELLS))
+    assert prepare(Hub(path=str(repository)), tmp_path / "cache")[1].notes == (
+        "Left out the dataset's other splits: validation.",
+        "Left out files in no split of this subset: 1 (such as train-2.csv).",
+    )
