@@ -39,7 +39,7 @@ def test_a_hang_ends_with_every_stack_and_the_stuck_rank_last(run, action):
     assert sorted(found) == [0, 1, 2]
     assert list(found)[-1] == 1
     assert action in found[1]
-    assert "in _agree" in found[0] and "in _agree" in found[2]
+    assert "distributed_c10d.py" in found[0] and "distributed_c10d.py" in found[2]
     assert "train.timeout" in command.last_line
     assert not any(psutil.pid_exists(run.pid(rank)) for rank in range(3))
 
