@@ -14,8 +14,9 @@ import hf_models as hf
 import tiny
 import treadle
 from treadle import Config, Job, Refused, RunFolder
-from treadle.nn import Head
+from treadle.nn import Batch, Head
 from treadle.testing import run
+from treadle_plugins.models import HF
 from treadle_plugins.objectives import divergence
 from treadle_tools.conformance.comparison import ROUNDING, differences
 
@@ -200,6 +201,17 @@ def test_an_hf_model_keeps_chats_apart(home, straight):
     folder = run(tiny.recipe, settings(home, "chat", "model=hf", f"model.pretrained={home}/base"))
     for name in ("train/loss", "val/loss"):
         assert tiny.series(folder, name) == pytest.approx(tiny.series(straight["chat"], name), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "granite", "mistral", "mixtral", "qwen3"])
+def test_hf_architectures_that_claim_to_keep_chats_apart_do(family, tmp_path):
+    hf.save(family, tmp_path)
+    network = hf.load(HF(pretrained=str(tmp_path)))
+    assert network.keeps_documents_apart
+    tokens, index = torch.randint(256, (2, 12)), torch.arange(12).expand(2, -1)
+    packed = Batch.of_tokens(tokens).replace(positions=index % 7, segments=index // 7)
+    alone = hf.logits(network, tokens[:, 7:], 256)
+    torch.testing.assert_close(hf.logits(network, packed, 256)[:, 7:], alone, atol=1e-4, rtol=1e-4)
 
 
 def test_chats_and_text_blend(home, straight, tmp_path):
