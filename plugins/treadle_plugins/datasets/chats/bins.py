@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 
 from treadle.data import Shuffle
 
+_SLACKS = (0.0, 0.03, 0.06, 0.09, 0.12, 0.15, 0.18, 0.21)
+_FULL_ENOUGH = 0.99
+
 
 class Bins:
     """Which records share each row. One of length 0 is left out, and none may exceed `room`."""
@@ -28,7 +31,7 @@ class Bins:
         """For each pattern: its lengths, each with how many such records earlier slots take."""
         taken: Counter[int] = Counter()
         repeats = []
-        for pattern, rows in _patterns(self._counts):
+        for pattern, rows in _best_patterns(self._counts):
             self._slots.append([])
             repeats.append(rows)
             for length in pattern:
@@ -52,12 +55,28 @@ class Bins:
         return found
 
 
-def _patterns(counts: NDArray[np.int64]) -> Iterator[tuple[list[int], int]]:
-    """Each pattern, and how many rows have it. `counts[n]` records have the length n."""
+def _best_patterns(counts: NDArray[np.int64]) -> list[tuple[list[int], int]]:
+    """Each pattern, and how many rows have it. `counts[n]` records have the length n.
+
+    Where only two or three fit in a row, exact fits use up the short records too soon. Leaving
+    some slack in early rows can then save rows in all.
+    """
+    room, tokens = len(counts) - 1, int(counts @ np.arange(len(counts)))
+    plans: dict[int, list[tuple[list[int], int]]] = {}
+    for slack in _SLACKS:
+        patterns = list(_patterns(counts, int(slack * room)))
+        total = sum(rows for _, rows in patterns)
+        plans.setdefault(total, patterns)
+        if (total - 1) * room * _FULL_ENOUGH <= tokens:
+            break
+    return plans[min(plans)]
+
+
+def _patterns(counts: NDArray[np.int64], slack: int) -> Iterator[tuple[list[int], int]]:
     left = counts.copy()
     left[0] = 0
     while left.any():
-        pattern = _fill_row(left.copy())
+        pattern = _fill_row(left.copy(), slack)
         uses = Counter(pattern)
         rows = min(int(left[length]) // times for length, times in uses.items())
         for length, times in uses.items():
@@ -65,21 +84,21 @@ def _patterns(counts: NDArray[np.int64]) -> Iterator[tuple[list[int], int]]:
         yield pattern, rows
 
 
-def _fill_row(left: NDArray[np.int64]) -> list[int]:
+def _fill_row(left: NDArray[np.int64], slack: int) -> list[int]:
     """The longest record, and others beside it that leave as little room as can be found."""
     room, pattern = len(left) - 1, list[int]()
     while len(lengths := np.flatnonzero(left[: room + 1])):
-        chosen = _next_length(lengths, left, room) if pattern else int(lengths[-1])
+        chosen = _next_length(lengths, left, room, slack) if pattern else int(lengths[-1])
         pattern.append(chosen)
         left[chosen] -= 1
         room -= chosen
     return pattern
 
 
-def _next_length(lengths: NDArray[np.intp], left: NDArray[np.int64], room: int) -> int:
+def _next_length(lengths: NDArray[np.intp], left: NDArray[np.int64], room: int, slack: int) -> int:
     """One that fills the room, alone or with one more. Failing that, one that leaves a choice."""
     shortest, longest = int(lengths[0]), int(lengths[-1])
-    if longest == room or room < 2 * shortest:
+    if longest >= room - slack or room < 2 * shortest:
         return longest
     # The most plentiful of the exact pairs, so that many different lengths remain for later rows.
     plenty = np.minimum(left[lengths], left[room - lengths])
