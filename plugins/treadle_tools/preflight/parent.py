@@ -33,6 +33,8 @@ def fits(plan: Plan) -> Iterator[Finding]:
         with contextlib.suppress(Damaged):  # A resume falls back on an earlier checkpoint.
             if plan.codec is not None and own[-1].is_partial:
                 origin.require_base(plan, own[-1])
+            elif plan.keeps_start:
+                origin.pinned_parent(plan, own[-1].manifest.get("parent"))
         return
     if is_url(plan.run.parent):  # Its tensors are fetched along with the data, and not to check.
         parent = fetch_parent(plan.run.parent, plan.config.cache, whole=plan.prepared is not None)
