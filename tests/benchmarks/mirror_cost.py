@@ -30,13 +30,14 @@ STEP_TOKENS = 8 * 128
 
 
 def measure(folder, every, saves, *overrides):
-    first, last = every + every // 2, every * (saves + 1) + every // 2
+    first, last = every // 2, every * saves + every // 2
     settings = [*MODEL, f"train.steps={last + 5}", "train.eval_tokens=0", *overrides]
     settings += [f"run.dir={folder.path}", f"callbacks.checkpoint.every={every}"]
     with forked.Command("train", tiny.FILE, *settings) as command:
 
         def sample(step):
-            command.until(lambda: len(folder.metrics()) >= step, poll=0.1)
+            while (reached := len(folder.metrics())) < step:
+                command.until(lambda known=reached: len(folder.metrics()) > known, poll=0.5)
             processes = (psutil.Process(command.pid), command.children()[-1])
             seconds = [sum(process.cpu_times()[:2]) for process in processes]
             return len(folder.metrics()), time.monotonic(), *seconds
@@ -47,7 +48,8 @@ def measure(folder, every, saves, *overrides):
     files = folder.checkpoints.select("last").manifest["files"].values()
     return {
         "checkpoint MB": round(sum(file["bytes"] for file in files) / 1e6, 1),
-        "CPU-seconds between saves": round(rank / steps * every, 1),
+        "rank's CPU-seconds between saves": round(rank / steps * every, 1),
+        "launcher's CPU-seconds between saves": round(launcher / steps * every, 2),
         "tokens/s": round(steps * STEP_TOKENS / wall),
         "tokens per CPU-second of the rank": round(steps * STEP_TOKENS / rank),
         "launcher's CPU, % of the rank's": round(100 * launcher / rank, 2),

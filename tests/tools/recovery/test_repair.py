@@ -38,7 +38,8 @@ def test_other_commands_give_advice_that_repairs_the_folder(run, tmp_path, name,
     spoil(run.path / name, text)
     assert "`treadle train` command" in treadle("export", run.path, tmp_path / "out", expect=2).err
     assert "made again" in treadle("train", faulty.FILE, f"run.dir={run.path}").err
-    treadle("export", run.path, tmp_path / "out")
+    treadle("export", run.path, f"file://{tmp_path}/out")
+    assert (tmp_path / "out" / "model.safetensors").exists()
     run.assert_identical_to(uninterrupted())
     assert run.manifest()["fingerprints"] == uninterrupted().manifest()["fingerprints"]
 
