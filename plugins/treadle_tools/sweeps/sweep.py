@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from treadle.config.recipe import Recipe
 from treadle.config.resolved import RecipeLike, load_recipe
+from treadle.config.secrets import shown_override
 from treadle.console import log
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
@@ -23,7 +24,7 @@ from treadle_tools.sweeps.results import TrialResult
 from treadle_tools.sweeps.runner import Runner
 from treadle_tools.sweeps.slots import Slots, visible_gpus
 from treadle_tools.sweeps.space import Interval, Point, Space
-from treadle_tools.sweeps.trials import Trial, TrialMaker, distinct, with_size
+from treadle_tools.sweeps.trials import Trial, TrialMaker, distinct, shown_point, with_size
 
 FORMAT = 1
 _SCHEDULED_AT_ONCE = 32
@@ -91,7 +92,8 @@ class Sweep:
         if not ranked or ranked[0].state != "done" or isinstance(self.maker.recipe, Recipe):
             return None
         lines = self.space.overrides(ranked[0].settings)
-        kept = [line for line in lines if not line.startswith("run.dir=")]
+        places = ("run.dir=", "run.remote=")  # These hold the whole sweep.
+        kept = [shown_override(line) for line in lines if not line.startswith(places)]
         return shlex.join(["treadle", "train", self.name, *kept])
 
     def _with_comparable_metric(self, options: Options) -> Options:
@@ -119,7 +121,10 @@ class Sweep:
     def _next(self) -> Trial | None:
         if len(self.trials) >= self.total:
             return None
-        past = [trial.result(self.options.metric) for trial in self.trials]
+        past = [  # With their points as given: a result's are without secrets.
+            dataclasses.replace(trial.result(self.options.metric), settings=trial.point)
+            for trial in self.trials
+        ]
         if (point := search.tpe_point(self.space, self.options, self.total, past)) is None:
             return None
         self.trials.append(trial := self._suggested(point))
@@ -173,8 +178,10 @@ class Sweep:
     def _save_points(self) -> None:
         self._points += [trial.point for trial in self.trials if trial.point not in self._points]
         runs = [str(trial.job.folder.path) for trial in self.trials if trial.job]
-        facts = {"recipe": self.name, "fixed": self.space.fixed, "method": self.options.method}
-        record = {"format": FORMAT, **facts, "points": self._points, "runs": runs}
+        fixed = [shown_override(line) for line in self.space.fixed]
+        points = [shown_point(point) for point in self._points]
+        facts = {"recipe": self.name, "fixed": fixed, "method": self.options.method}
+        record = {"format": FORMAT, **facts, "points": points, "runs": runs}
         write_json(self.folder / "sweep.json", record)
 
     def _write_results(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.config import identity
+from treadle.config import identity, secrets
 from treadle.config.resolved import Config, RecipeLike
 from treadle.config.tree import import_path
 from treadle.console import log
@@ -33,13 +33,25 @@ class Trial:
     """Why it failed, if its folder doesn't say."""
 
     def result(self, metric: str) -> TrialResult:
+        point = shown_point(self.point)
         if self.job is None:
-            return TrialResult(self.point, None, "failed", message=self.error)
-        found = read_result(self.point, self.job.folder, metric, self.job.plan.run.stages)
+            return TrialResult(point, None, "failed", message=self.error)
+        found = read_result(point, self.job.folder, metric, self.job.plan.run.stages)
         if self.error and found.state not in ("done", "pruned", "diverged"):
             message = (found.state == "failed" and found.message) or self.error
             return dataclasses.replace(found, state="failed", value=None, message=message)
         return found
+
+
+def shown_point(point: Point) -> Point:
+    """Without secrets, for files and messages."""
+    return {key: secrets.shown_as(key, value) for key, value in point.items()}
+
+
+def _as_given(config: Config) -> dict[str, object]:
+    """Its identity with the secrets in, by which the first release named its folders."""
+    whole = {slot: secrets.reveal(node, slot) for slot, node in config.tree.items()}
+    return identity.identity(whole, config.source.portable_paths)
 
 
 class TrialMaker:
@@ -63,7 +75,7 @@ class TrialMaker:
     def _default_folder(self) -> Path:
         """The same whatever values the axes have, so that a sweep can grow."""
         swept, options = sorted(self.space.axes), self.options
-        shared = {k: v for k, v in self.example.identity.items() if not is_under(k, swept)}
+        shared = {k: v for k, v in _as_given(self.example).items() if not is_under(k, swept)}
         facts: dict[str, object] = {"settings": shared, "axes": swept, "method": options.method}
         if options.method != "grid":
             facts["seed"] = options.seed
@@ -75,7 +87,12 @@ class TrialMaker:
             line for line in self.space.fixed if is_under(line.lstrip("+~").split("=")[0], swept)
         )
         stem = self.example.dir.name.rpartition("-")[0]
-        return self.example.dir.with_name(f"{stem}-sweep-{identity.digest(facts)}")
+        # In the first release, the signatures of URLs counted in the hash.
+        older, own = (
+            self.example.dir.with_name(f"{stem}-sweep-{identity.digest(each)}")
+            for each in (facts, identity.without_secrets_in(facts))
+        )
+        return older if older.exists() else own
 
     def make(self, point: Point) -> Trial:
         """A trial whose settings pass preflight."""
@@ -112,17 +129,23 @@ class TrialMaker:
         except Refused as error:
             raise _naming(point, error) from None
         run, name = config.tree["run"], config.dir.name
+        if self.holds_trials:
+            stem = self.folder / f"{name.rpartition('-')[0]}-"
+            name = Path(identity.folder(stem, _as_given(config))).name
         # These don't change a run's hash, yet each of their values is a trial.
         operational = [key for key in point if is_operational(config.tree, key)]
         if apart := {k: v for k, v in flatten(config.tree).items() if is_under(k, operational)}:
             name += f"-{identity.digest(apart)}"
         run["dir"] = str((self.folder if self.holds_trials else config.dir.parent) / name)
+        if remote := config.run.remote:
+            run["remote"] = secrets.conceal(f"{remote.rstrip('/')}/{name}", "run.remote")
         run["group"] = run["group"] or self.folder.name
         if self.options.prunes:
             goal = Prune(metric=self.options.metric, mode=self.options.mode)
             target = import_path(Prune)
             config.tree["callbacks"]["prune"] = {"_target_": target, **dataclasses.asdict(goal)}
-        source = dataclasses.replace(config.source, overrides=self.space.overrides(point))
+        shown = [secrets.shown_override(line) for line in self.space.overrides(point)]
+        source = dataclasses.replace(config.source, overrides=shown)
         return Config(config.tree, source, config.sources_in)
 
     def _check(self, job: Job) -> None:

@@ -126,6 +126,15 @@ def test_no_secret_reaches_a_file_or_a_message(project, address, tmp_path):
     assert leaks(tmp_path, *said, (project / "recipe.lock").read_text()) == []
 
 
+def test_a_sweep_keeps_secrets_out_and_gives_each_trial_a_remote(project, address, tmp_path):
+    remote = f"run.remote=file://{tmp_path}/remote"
+    given = [*planted(address)[:2], remote, "train.steps=2", "optimizer.lr=1e-3,2e-3"]
+    said = forked.finish("sweep", *given).output
+    mirrored = [RunFolder(path) for path in (tmp_path / "remote").iterdir()]
+    assert [run.state() for run in mirrored] == ["done", "done"]
+    assert leaks(tmp_path, said) == []
+
+
 def test_a_process_that_reads_the_run_folder_gets_the_secrets_by_inheritance(project, address):
     config = Config.resolve(planted(address)[0], planted(address)[1:])
     (project / "config.yaml").write_text(config.to_yaml())
