@@ -18,7 +18,7 @@ _MOST_IN_ONE_FOLDER = 8
 
 def inputs_of(config: Config) -> dict[str, Path]:
     """By key, the files and folders of this machine that the run reads."""
-    found = {}
+    found: dict[str, Path] = {}
     for slot, settings in config.tree.items():
         if slot not in ("launcher", "run"):
             found |= dict(_paths_in(slot, settings))
@@ -36,7 +36,7 @@ def inputs_of(config: Config) -> dict[str, Path]:
 def options(image: str, shared: Mapping[str, Path], given: Sequence[str]) -> list[str]:
     """For srun. Each of `shared` appears at its own path, unless a `given` mount covers that."""
     targets = [Path(mount.split(":")[1] if ":" in mount else mount) for mount in given]
-    wanted = {}
+    wanted: dict[Path, str] = {}
     for key, path in shared.items():
         if not any(path.is_relative_to(target) for target in targets):
             wanted |= dict.fromkeys([path, *_link_targets(path)], key)
