@@ -10,7 +10,7 @@ only the pages that it touches, which the system has had to fetch anyway.
 import contextlib
 import mmap
 import os
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,21 +28,6 @@ _SUM = 4
 def page_checksums(data: memoryview) -> bytes:
     pages = range(0, len(data), _PAGE)
     return b"".join([xxh3_64_digest(data[start : start + _PAGE])[:_SUM] for start in pages])
-
-
-@cache
-def _template(dtype: str) -> Any:
-    """zarr's metadata for our kind of array. Making an array takes milliseconds, so only once."""
-    import zarr
-
-    return zarr.create_array({}, shape=(1,), dtype=dtype, compressors=None, fill_value=0).metadata
-
-
-def zarr_metadata(dtype: str, length: int, items: int) -> dict[str, Any]:
-    template = _template(dtype)
-    grid = {"name": "regular", "configuration": {"chunk_shape": [items]}}
-    sized = type(template).from_dict(template.to_dict() | {"shape": [length], "chunk_grid": grid})
-    return dict(sized.to_dict())
 
 
 def damaged(store: Path, fault: str) -> Refused:
@@ -123,11 +108,12 @@ class Array:
         import zarr
 
         try:
-            found = zarr.open_array(self._store / self._name, mode="r").metadata.to_dict()
+            found: Any = zarr.open_array(self._store / self._name, mode="r").metadata.to_dict()
         except (ValueError, TypeError, KeyError) as error:
             raise damaged(self._store, f"zarr can't open {self._name} ({error})") from None
-        expected = zarr_metadata(self._dtype.name, self.length, self._items)
-        if any(found.get(key) != expected[key] for key in ("codecs", "chunk_key_encoding")):
+        codec, *others = found["codecs"]
+        is_plain = not others and codec.get("configuration", {}).get("endian") != "big"
+        if not is_plain or codec["name"] != "bytes":
             raise damaged(self._store, f"{self._name}/zarr.json describes other chunks")
 
     def _check(self, number: int, chunk: _Chunk, start: int, stop: int) -> None:

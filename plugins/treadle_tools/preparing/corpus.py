@@ -52,6 +52,7 @@ def prepare(
                 fingerprint=tokenizer,
                 splitter=splitter,
                 threads=threads,
+                cache=workspace.cache,
                 records=records,
             )
             run_tasks(encoder, group, min(workers, len(group)))

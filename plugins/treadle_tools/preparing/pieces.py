@@ -19,7 +19,7 @@ from treadle.data.parts import Arrays, Part, RecordEncoder, Skipped, contents
 from treadle.data.splits import Splitter, place
 from treadle.errors import Refused
 from treadle.files import write_json
-from treadle_tools.preparing.writing import StoreWriter
+from treadle_tools.preparing.writing import StoreWriter, zarr_templates
 
 BATCH_BYTES = 2**20
 BATCH_DOCUMENTS = 8192
@@ -107,6 +107,7 @@ class Encoder:
     fingerprint: str
     splitter: Splitter
     threads: int
+    cache: Path
     records: RecordEncoder | None = None
 
     def run(self, task: Task, advance: Callable[[int], None]) -> None:
@@ -201,8 +202,12 @@ class Encoder:
                     writers[split].append(extras.pop("tokens"), documents.lengths, **extras)
             skipped += batch.skipped
             advance(batch.size)
+        templates = zarr_templates(self.cache)
         record = {
-            "stores": {split: writer.finish(self.fingerprint) for split, writer in writers.items()},
+            "stores": {
+                split: writer.finish(self.fingerprint, templates)
+                for split, writer in writers.items()
+            },
             "checksums": {split: [each.value, each.count] for split, each in checksums.items()},
             "skipped": skipped,
         }

@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.contracts.tokenizer import Codec
-from treadle.data.arrays import page_checksums, zarr_metadata
+from treadle.data.arrays import page_checksums
+from treadle.data.cache import digest, lock_for, remembered
 from treadle.data.store import FORMAT
 from treadle.errors import Refused
 
 CHUNK_ITEMS = 2**24
+
+
+def zarr_templates(cache: Path) -> dict[str, Any]:
+    """zarr's metadata for a `group` and for our kind of `array`, which writers fill in.
+
+    Importing zarr takes as long as encoding 20 MB, so one process asks it, once for each cache.
+    """
+
+    def create() -> dict[str, Any]:
+        import zarr
+
+        group = zarr.create_group({})
+        array = group.create_array("a", shape=(1,), dtype="int64", compressors=None, fill_value=0)
+        return {"group": group.metadata.to_dict(), "array": array.metadata.to_dict()}
+
+    with lock_for(cache / "facts" / "zarr"):
+        return remembered(cache, digest("zarr", version("zarr")), create)
 
 
 class StoreWriter:
@@ -43,12 +62,10 @@ class StoreWriter:
                 self._extras[name] = ArrayWriter(self._folder / name, values.dtype.name)
             self._extras[name].append(values)
 
-    def finish(self, tokenizer: str) -> tuple[int, int]:
+    def finish(self, tokenizer: str, templates: dict[str, Any]) -> tuple[int, int]:
         """Complete the store, and return its numbers of documents and tokens."""
-        from zarr.core.group import GroupMetadata
-
         for array in (self._tokens, self._offsets, *self._extras.values()):
-            array.finish()
+            array.finish(templates["array"])
         attributes: dict[str, Any] = {
             "format": FORMAT,
             "tokenizer": tokenizer,
@@ -59,7 +76,7 @@ class StoreWriter:
         }
         if self._extras:
             attributes["extras"] = list(self._extras)
-        group = GroupMetadata(attributes={"treadle": attributes}).to_dict()
+        group = templates["group"] | {"attributes": {"treadle": attributes}}
         (self._folder / "zarr.json").write_text(json.dumps(group))
         return self._offsets.length - 1, self._tokens.length
 
@@ -77,7 +94,7 @@ class ArrayWriter:
             file.write(values.astype(self._dtype, copy=False).data)
         self.length += len(values)
 
-    def finish(self) -> None:
+    def finish(self, template: dict[str, Any]) -> None:
         """Cut what was written into chunks. Equal ones need next to no padding."""
         chunks = -(-self.length // CHUNK_ITEMS)
         items = -(-self.length // chunks)
@@ -93,6 +110,8 @@ class ArrayWriter:
                     os.fsync(chunk.fileno())
             whole.truncate(size)
             os.fsync(whole.fileno())  # After a power cut, unwritten blocks would read as id 0.
-        metadata = zarr_metadata(self._dtype.name, self.length, items)
+        grid = template["chunk_grid"] | {"configuration": {"chunk_shape": [items]}}
+        filled = {"shape": [self.length], "data_type": self._dtype.name, "chunk_grid": grid}
+        metadata = template | filled
         (self._folder / "zarr.json").write_text(json.dumps(metadata))
         (self._folder / "checksums").write_bytes(b"".join(sums))
