@@ -51,8 +51,8 @@ def fused_feed_forward(
         for layer, total in zip((up, down), totals, strict=True)
     ]
     rows = x.flatten(0, -2)
-    rows = _Fused.apply(rows, *weights, up.bias, down.bias, *totals, gates, exact)  # type: ignore[no-untyped-call]
-    return rows.view(x.shape)
+    result: Tensor = _Fused.apply(rows, *weights, up.bias, down.bias, *totals, gates, exact)  # type: ignore[no-untyped-call]
+    return result.view(x.shape)
 
 
 class _Fused(torch.autograd.Function):
