@@ -6,7 +6,6 @@ RUN is any run folder. It is copied, and the copy is given the rows: once with a
 1,000 steps, and once with none, for which the lowest of all the training losses must be found.
 """
 
-import json
 import os
 import random
 import shutil
@@ -20,21 +19,19 @@ ROWS = 1_000_000
 
 def write_rows(file, validates):
     chance = random.Random(0)
+    others = [
+        f'"train/grad_norm": {chance.lognormvariate(0, 0.3)}, "train/lr": {chance.random() / 1e4}, '
+        f'"perf/tokens_per_s": {chance.gauss(5e5, 1e4)}, "perf/mfu": {chance.gauss(0.5, 0.01)}'
+        for _ in range(1009)
+    ]
     with file.open("w") as sink:
         for step in range(1, ROWS + 1):
             loss = 2 + 9 / step**0.2
-            row = {
-                "step": step,
-                "train/loss": loss + chance.gauss(0, 0.1),
-                "train/grad_norm": chance.lognormvariate(0, 0.3),
-                "train/lr": 3e-4 * (1 - step / ROWS),
-                "train/tokens": step * 2**19,
-                "perf/tokens_per_s": chance.gauss(5e5, 1e4),
-                "perf/mfu": chance.gauss(0.5, 0.01),
-            }
+            row = f'"step": {step}, "train/loss": {loss + chance.random() / 5}, '
+            row += f'"train/tokens": {step * 2**19}, {others[step % len(others)]}'
             if validates and step % 1000 == 0:
-                row |= {"val/loss": loss, "val/bits_per_byte": loss / 3}
-            sink.write(json.dumps(row) + "\n")
+                row += f', "val/loss": {loss}, "val/bits_per_byte": {loss / 3}'
+            sink.write(f"{{{row}}}\n")
 
 
 def measure(*arguments):
