@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
@@ -19,6 +19,9 @@ from treadle_plugins.callbacks.logger_sender import Sender
 log = logging.getLogger("treadle")
 
 _EXAMPLE = "{_target_: lightning.pytorch.loggers.CSVLogger, save_dir: logs}"
+
+_Deferred: TypeAlias = functools.partial[Any] | Any
+"""A partial, so that only rank 0 makes the logger. `Any` lets a type checker accept `conf(X)()`."""
 
 
 def _refuse_plain_values(value: object) -> object:
@@ -34,7 +37,7 @@ class LightningLogger(Callback):
     A resume continues the logger's run. A logger that fails or stalls doesn't hold training up.
     """
 
-    logger: Annotated[functools.partial[Any] | None, BeforeValidator(_refuse_plain_values)] = None
+    logger: Annotated[_Deferred | None, BeforeValidator(_refuse_plain_values)] = None
     """Its class and settings: `{_target_: lightning.pytorch.loggers.CSVLogger, save_dir: logs}`."""
     wait: Annotated[float, Field(ge=0)] = 20.0
     """Seconds to wait for the logger when training starts, and again when it ends."""
@@ -43,7 +46,7 @@ class LightningLogger(Callback):
         self._sender: Sender | None = None
 
     def check(self, plan: Plan) -> Iterator[Finding]:
-        from lightning.fabric.loggers import Logger
+        from lightning.fabric.loggers.logger import Logger
 
         key = f"{plan.key_of(self)}.logger"
         fix = shlex.quote(f"{key}={_EXAMPLE}")

@@ -88,7 +88,7 @@ class Sender:
 
     def _open(self) -> tuple[Any, int]:
         """The logger, and the last step that it has, or -1."""
-        from lightning.fabric.loggers import CSVLogger
+        from lightning.fabric.loggers.csv_logs import CSVLogger
 
         version, last_step = None, -1
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

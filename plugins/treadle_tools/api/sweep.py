@@ -78,7 +78,7 @@ def sweep(
     """
     begin_call()
     in_recipe = recipe_arguments(recipe_name(recipe), load_recipe(recipe)[0].sweep)
-    given = {
+    given: dict[str, Any] = {
         "method": method,
         "trials": trials,
         "metric": metric,
