@@ -24,6 +24,17 @@ class Refused(TreadleError):
 
     exit_status = 2
 
+    @property
+    def key(self) -> str | None:
+        """The setting at fault, if the message has the usual form `KEY: REASON`."""
+        key, colon, _ = str(self).partition(": ")
+        return key if colon and " " not in key else None
+
+    @property
+    def reason(self) -> str:
+        """The message without its `key`."""
+        return str(self).removeprefix(f"{self.key}: ")
+
 
 class Failed(TreadleError):
     """Work that started on good input and could not finish."""

@@ -73,19 +73,6 @@ def _transport_errors() -> tuple[type[Exception], ...]:
     return ConnectionError, TimeoutError, *own
 
 
-def fetch_file(repository: str, name: str, *, key: str, revision: str | None = None) -> Path | None:
-    """One file of the repository, or None if it has none of that name."""
-    path = fetch_snapshot(repository, [name], key=key, revision=revision) / name
-    return path if path.is_file() else None
-
-
-def revision_of(repository: str, *, key: str, revision: str | None = None) -> str | None:
-    """The commit that a model's name on the hub stands for. A local folder has none."""
-    if is_local(repository):
-        return None
-    return fetch_snapshot(repository, ["config.json"], key=key, revision=revision).name
-
-
 @contextmanager
 def hub_errors(repository: str, key: str) -> Iterator[None]:
     """Turn the hub's errors into messages that say what to do."""

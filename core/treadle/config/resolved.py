@@ -82,7 +82,7 @@ class Config:
         except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError) as error:
             raise Refused(f"{file} is damaged: {type(error).__name__}: {error}") from None
         tree["run"]["dir"] = str(folder.absolute())
-        sources.use_copy(moved, folder.absolute() / "recipe")
+        sources.note_copy(moved, folder.absolute() / "recipe")
         return cls(tree, source, folder.absolute() / "recipe")
 
     def override(self, overrides: Overrides) -> Config:
@@ -91,8 +91,8 @@ class Config:
         tree = {slot: secrets.reveal(node, slot) for slot, node in self.tree.items()}
         tree["run"]["dir"] = None
         grammar.apply(tree, map(grammar.Override.parse, overrides), Path.cwd())
-        for slot in SLOTS.keys() - tree.keys():
-            raise Refused(f"~{slot}: a run's slot can be swapped but not dropped.")
+        if dropped := SLOTS.keys() - tree.keys():
+            raise Refused(f"~{min(dropped)}: a run's slot can be swapped but not dropped.")
         source = dataclasses.replace(self.source, overrides=[*self.source.overrides, *overrides])
         return self._settle(tree, source, self.sources_in)
 
@@ -132,6 +132,7 @@ class Config:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """By dotted key, the settings that differ from their defaults and can change results."""
+        sources.use(self.source, self.sources_in)
         return identity.identity(self.tree, self.source.portable_paths)
 
     @property
@@ -166,7 +167,13 @@ class Config:
 
 def load_recipe(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
     """The recipe, its name, its file, and whether that belongs to an installed package."""
-    sources.loading.source = None
+    sources.note_loaded(None)
+    found = _load(recipe)
+    sources.note_loaded(found[2])
+    return found
+
+
+def _load(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
     if isinstance(recipe, Recipe):
         file = _file_of(recipe._module)
         if plugin := registry.plugin_of(recipe, "recipe"):

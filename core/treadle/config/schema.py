@@ -145,7 +145,8 @@ class Type:
             is_path = member is str and self.marked(Mark.PATH)
             return "path" if is_path else str(getattr(member, "__name__", member))
 
-        return " | ".join([*dict.fromkeys(map(spell, self.members))] + ["null"] * self.optional)
+        spelled = " | ".join(dict.fromkeys(map(spell, self.members)))
+        return f"{spelled} | null" if self.optional else spelled
 
 
 _adapters: dict[int, tuple[Any, Any]] = {}

@@ -25,11 +25,21 @@ class EnoughLoaded(BaseException):
 
 @dataclass
 class _Loading:
+    """Python has one `sys.modules`, so only one recipe's files are importable at a time.
+
+    A config names its own with `use` before it builds anything. The switch waits until `locate`
+    needs an import, so that merely reading a run folder changes nothing and executes nothing.
+    """
+
     definitions_only: bool = False
     folder: Path | None = None
-    """The folder that the last recipe added to `sys.path`."""
-    source: "Source | None" = None
-    copy: Path | None = None
+    """The folder that the present recipe added to `sys.path`."""
+    present: Path | None = None
+    """The recipe file, or the run's copy of it, whose modules are importable."""
+    wanted: "tuple[Source, Path] | None" = None
+    """The source that is to be importable next, and the folder of its files."""
+    copies: "dict[Path, Source]" = field(default_factory=dict)
+    """By the folder of a run's copy, its source with the paths as they are now."""
 
 
 loading = _Loading()
@@ -115,20 +125,41 @@ def import_roots(modules: Iterable[str]) -> list[str]:
     return sorted(roots)
 
 
-def use_copy(source: Source, copy: Path) -> None:
-    """Have `locate` find the recipe's own components in a run folder's copy of its files."""
-    loading.source, loading.copy = source, copy
+def note_loaded(file: Path | None) -> None:
+    """This recipe file has just been executed or imported where it lies."""
+    loading.present, loading.wanted = file, None
+
+
+def note_copy(source: Source, copy: Path) -> None:
+    """A run folder has been read, whose copy of the recipe's files may have changed."""
+    loading.copies[copy] = source
+    if loading.present and loading.present.parent == copy:
+        loading.present = None
+    use(source, copy)
+
+
+def use(source: Source, folder: Path | None) -> None:
+    """Have `locate` find the recipe's own components among its files in `folder`."""
+    loading.wanted = (loading.copies.get(folder, source), folder) if folder else None
+
+
+def _switch_to(source: Source, folder: Path) -> None:
+    file = folder / (source.files[0] if source.files else "")
+    if file == loading.present:
+        return
+    loading.present = file
+    sys.modules.pop(MODULE, None)
+    _import_from(folder)
+    sys.path.extend(root for root in source.import_paths if root not in sys.path)
+    if source.file:
+        sys.modules[MODULE] = _Deferred(Path(source.file), file)
 
 
 def locate(path: str) -> Any:
     """The object at a dotted import path."""
-    if loading.source is not None and loading.copy is not None:
-        source, copy, loading.source = loading.source, loading.copy, None
-        sys.modules.pop(MODULE, None)
-        _import_from(copy)
-        sys.path.extend(root for root in source.import_paths if root not in sys.path)
-        if source.file:
-            sys.modules[MODULE] = _Deferred(Path(source.file), copy / source.files[0])
+    if loading.wanted:
+        wanted, loading.wanted = loading.wanted, None
+        _switch_to(*wanted)
     try:
         if path.startswith(f"{MODULE}."):
             found: Any = sys.modules[MODULE]

@@ -49,7 +49,7 @@ class Profiler(Callback):
         elif ctx.step == self._after < ctx.steps and ctx.rank in self.ranks:
             from torch.profiler import ProfilerActivity, profile
 
-            on_gpu = [ProfilerActivity.CUDA] * (ctx.fabric.device.type == "cuda")
+            on_gpu = [ProfilerActivity.CUDA] if ctx.fabric.device.type == "cuda" else []
             self._profile = profile(
                 activities=[ProfilerActivity.CPU, *on_gpu],
                 record_shapes=True,

@@ -39,6 +39,8 @@ class Samples(Callback):
             )
 
     def _sample(self, ctx: Context) -> None:
-        for prompt in self.prompts if ctx.plan.network.structure.causal else ():
+        if not ctx.plan.network.structure.causal:
+            return
+        for prompt in self.prompts:
             text = ctx.generate(prompt, self.max_tokens, self.temperature, self.top_k)
             ctx.log_text("sample", prompt + text)

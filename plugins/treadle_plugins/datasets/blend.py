@@ -71,8 +71,8 @@ class Blend(Dataset):
                 if name not in self.sources:
                     message = f"there is no source '{name}'. {did_you_mean(name, self.sources)}"
                     yield Finding("error", f"{key}.{setting}", message)
-        for name in self.sources if self.weights else ():
-            if name not in self.weights:
+        for name in self.sources:
+            if self.weights and name not in self.weights:
                 message = f"the source '{name}' has no weight."
                 yield Finding("error", f"{key}.weights", message, f"+{key}.weights.{name}=1")
         if self.weights and not any(self.weights.values()):
@@ -80,7 +80,7 @@ class Blend(Dataset):
 
     def _shares(self) -> dict[str, int]:
         """The weights as the smallest whole numbers, by name so that their order doesn't matter."""
-        for finding in self._mistakes("data"):
+        if finding := next(self._mistakes("data"), None):
             raise Refused(str(finding))
         exact = {name: Fraction(str(self.weights.get(name, 1))) for name in sorted(self.sources)}
         total = sum(exact.values())
@@ -239,6 +239,7 @@ class _Mixture(Samples):
 
     def epochs(self, count: int) -> Mapping[str, float]:
         found: dict[str, float] = {}
-        for name, taken in self._choice.counts(count).items() if self._choice else ():
+        counts = self._choice.counts(count) if self._choice else {}
+        for name, taken in counts.items():
             found |= self._parts[name].epochs(taken)
         return found

@@ -100,7 +100,7 @@ class Corpus:
 
         `settings` are JSON values for whatever else decides that. They join the cache's keys.
         """
-        for finding in self._mistakes("data"):
+        if finding := next(self._mistakes("data"), None):
             raise Refused(str(finding))
         cache = workspace.cache
         selection = Selection(self.include, self.exclude, cache)

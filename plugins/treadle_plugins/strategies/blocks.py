@@ -15,7 +15,7 @@ from torch.utils.checkpoint import (
 )
 
 _aten = torch.ops.aten
-_DEAR_TO_RECOMPUTE = [
+_COSTLY_TO_RECOMPUTE = [
     _aten.mm.default,
     _aten.addmm.default,
     _aten._scaled_mm.default,
@@ -51,7 +51,7 @@ def _keep_dear() -> Any:
 
 def _selective_policy(_context: object, op: Any, *_: Any, **__: Any) -> CheckpointPolicy:
     is_custom_matmul = str(op).endswith("_matmul.default")  # Such as an adapted layer's.
-    if op in _DEAR_TO_RECOMPUTE or is_custom_matmul:
+    if op in _COSTLY_TO_RECOMPUTE or is_custom_matmul:
         return CheckpointPolicy.MUST_SAVE
     return CheckpointPolicy.PREFER_RECOMPUTE
 

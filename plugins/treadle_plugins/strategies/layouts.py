@@ -37,8 +37,8 @@ class _OnMesh(Strategy):
             yield Finding("warning", "train.fp8_head", message, "train.fp8_head=false")
         if problem := next(_misfits(plan, layout.tp, layout.cp), None):
             yield Finding("error", *problem, self._nearest(plan, layout, problem[0]))
-        for name, parameter in plan.network.named_parameters() if layout.gathers else ():
-            if parameter.ndim == 0:
+        for name, parameter in plan.network.named_parameters():
+            if layout.gathers and parameter.ndim == 0:
                 message = f"fsdp2 can't shard the scalar parameter '{name}'. Give it shape (1,)."
                 yield Finding("error", "strategy", message, "strategy=ddp")
                 return

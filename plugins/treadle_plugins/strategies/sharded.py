@@ -107,8 +107,9 @@ def _reduce_unused_parameters(modules: list[Any]) -> None:
 
 
 def _after_zeros(group: Any, post_backward: Any, *arguments: Any) -> None:
-    for parameter in group.fsdp_params if group.is_unsharded else ():
-        whole = parameter.unsharded_param
-        if whole.requires_grad and whole.grad is None:
-            whole.grad = torch.zeros_like(whole)
+    if group.is_unsharded:
+        for parameter in group.fsdp_params:
+            whole = parameter.unsharded_param
+            if whole.requires_grad and whole.grad is None:
+                whole.grad = torch.zeros_like(whole)
     post_backward(*arguments)

@@ -101,7 +101,7 @@ def sweep(
     if dry_run:
         log.info(
             f"The sweep has {planned.total} distinct trials. Those that aren't finished would run "
-            f"{planned.slots.most} at a time."
+            f"{planned.capacity.most} at a time."
         )
     stopped_by = 0 if dry_run else planned.run()
     found = planned.results()

@@ -35,7 +35,8 @@ def cancel(
     runs += [RunFolder(path) for sweep in sweeps for path in runs_in(sweep.path)]
     stopped = _stop(runs)
     for folder in runs:
-        name, state = f"{folder.path.name}: " * (len(runs) > 1), scheduled.state_of(folder)
+        name = f"{folder.path.name}: " if len(runs) > 1 else ""
+        state = scheduled.state_of(folder)
         if folder in stopped or sweeps:
             print(f"{name}State: {state}. {folder.status().get('message', '')}".rstrip())
         else:

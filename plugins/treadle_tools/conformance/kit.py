@@ -94,7 +94,8 @@ def checks_of(kind: str) -> dict[str, Callable[[Bench], None]]:
 
 def _results(trial: Trial, kind: str, overrides: Sequence[str], given: bool) -> Iterator[Result]:
     checks = checks_of(kind)
-    for name in trial.skip.keys() - checks.keys():
+    if unknown := trial.skip.keys() - checks.keys():
+        name = min(unknown)
         raise Refused(f"Trial.skip: no check is called '{name}'. {did_you_mean(name, checks)}")
     first = next(iter(checks))
     with tempfile.TemporaryDirectory(prefix="treadle-kit-", ignore_cleanup_errors=True) as scratch:

@@ -84,15 +84,16 @@ def _frozen_models(trained: Trained, plan: Plan, engine: ForwardEngine) -> Froze
         root = Root(other.build_network(), other.objective, other.vocab_size)
         return ForwardEngine(root, other, engine.device), root
 
-    known, now = trained.folder.manifest().get("fingerprints", {}), plan.prepare_frozen()
-    if plan.config.tree["objective"] != trained.folder.config().tree["objective"]:
+    folder, now = trained.folder, plan.prepare_frozen()
+    known = folder.manifest().get("fingerprints", {}) if folder else {}
+    if folder and plan.config.tree["objective"] != folder.config().tree["objective"]:
         now = {}  # Another teacher was asked for.
     if plan.keeps_start and not plan.run.parent:
         now["weights"] = plan.model.prepare(trained.codec) or ""
     for name, fingerprint in now.items():
         if known.get(name, fingerprint) != fingerprint:
             raise Refused(
-                f"The {name} changed since {trained.folder.path} began, and its objective can't be "
+                f"The {name} changed since {trained.name} began, and its objective can't be "
                 "scored without the original. Put that back."
             )
     frozen = FrozenModels(plan, engine, engine.root, build)

@@ -73,8 +73,7 @@ def _has_error(findings: Iterable[Finding]) -> bool:
 
 
 def _finding(error: Refused) -> Finding:
-    key, colon, message = str(error).partition(": ")
-    return Finding("error", *((key, message) if colon and " " not in key else ("run", str(error))))
+    return Finding("error", error.key or "run", error.reason)
 
 
 def _gather(checks: Iterable[Callable[[], Iterable[Finding]]]) -> list[Finding]:

@@ -74,7 +74,8 @@ def _rows(s: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     passes = ", ".join(f"{name} {n:,.0f}" if n >= 100 else f"{name} {n:.3g}" for name, n in counts)
     estimated = "" if s["prepared"] else " (estimated; --prepare counts them)"
     yield "Epochs", passes + estimated if passes else "unknown until the data is prepared"
-    guess = " (a guess)" * (s["hardware"]["origin"] == "guessed" and s["hardware"]["kind"] != "cpu")
+    is_guess = s["hardware"]["origin"] == "guessed" and s["hardware"]["kind"] != "cpu"
+    guess = " (a guess)" if is_guess else ""
     yield "Hardware", f"{s['nodes']} node(s) of {s['devices']} × {s['hardware']['name']}{guess}"
     if s["layout"]:
         yield "Layout", f"{s['layout']}, {s['precision']}, micro-batch {s['micro_batch']}"

@@ -67,7 +67,8 @@ def replay(original: RunFolder, steps: int | None, overrides: Sequence[str] = ()
         verdict = _compare(original, job, last)
         if status > 128 or not (job.folder.has_done(()) or verdict.differences):
             keep = status < 128 and job.folder.exists()
-            error = Failed("The replay didn't finish." + f" See {job.folder.logs}" * keep)
+            hint = f" See {job.folder.logs}" if keep else ""
+            error = Failed(f"The replay didn't finish.{hint}")
             error.exit_status = status or 1
             raise error
         return verdict
@@ -134,7 +135,7 @@ def _changed_inputs(then: dict[str, Any], now: dict[str, Any], job: Job) -> Iter
     for name in (name for name in slots if name in old and new.get(name, old[name]) != old[name]):
         line = f"the {name} changed (fingerprint {old[name][:8]} → {new[name][:8]})"
         if files := _modified_since(then["created"], job.config.tree[slots[name]]):
-            more = f" and {len(files) - 3} more" * (len(files) > 3)
+            more = f" and {len(files) - 3} more" if len(files) > 3 else ""
             line += f"; modified since the run began: {', '.join(files[:3])}{more}"
         elif name == "tokenizer" and job.plan.tokenizer.fits:
             line += "; it is fitted to the data"
@@ -166,6 +167,8 @@ def _drift(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         for name, digest in attempt.get("code", {}).items():
             if name.startswith("recipe/") and replayed["code"].get(name) != digest:
                 lines.append(f"the folder's {name}")
-        since = f" (as the run was from step {attempt['step']})" * (len(then["attempts"]) > 1)
+        since = (
+            f" (as the run was from step {attempt['step']})" if len(then["attempts"]) > 1 else ""
+        )
         yield from (line + since for line in lines if line not in seen)
         seen.update(lines)

@@ -1,4 +1,4 @@
-"""Starts trials as slots come free, and watches them end."""
+"""Starts trials as capacity come free, and watches them end."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from treadle.ranks.supervisor import Supervisor
 from treadle.store import scheduled
 from treadle.store.folder import RunFolder
 from treadle_tools.sweeps import processes
-from treadle_tools.sweeps.slots import Slots
+from treadle_tools.sweeps.capacity import Capacity
 from treadle_tools.sweeps.trials import Trial
 
 _SCHEDULER_SECONDS = 5.0
@@ -44,8 +44,8 @@ def is_under_way(folder: RunFolder) -> bool:
 
 
 class Runner:
-    def __init__(self, slots: Slots, logs: Path, metric: str, total: int) -> None:
-        self.slots, self.logs, self.metric, self.total = slots, logs, metric, total
+    def __init__(self, capacity: Capacity, logs: Path, metric: str, total: int) -> None:
+        self.capacity, self.logs, self.metric, self.total = capacity, logs, metric, total
         self._active: dict[Trial, _Active] = {}
         self._waiting: deque[Trial] = deque()
         self._ended = 0
@@ -62,7 +62,7 @@ class Runner:
             with self._supervisor:
                 log.info(
                     f"{self.total} trials, {self._ended} of them finished before; "
-                    f"{self.slots.most} at a time. Their output goes to {self.logs}"
+                    f"{self.capacity.most} at a time. Their output goes to {self.logs}"
                 )
                 while True:
                     self._start_more(suggest)
@@ -85,14 +85,14 @@ class Runner:
         return self._supervisor.stopped_by
 
     def _start_more(self, suggest: Callable[[], Trial | None]) -> None:
-        while not (self._signal or self.slots.is_full()):
+        while not (self._signal or self.capacity.is_full()):
             if (trial := self._waiting.popleft() if self._waiting else suggest()) is None:
                 return
             if (job := trial.job) is None:
                 self._announce(trial)
                 continue
             ranks = 0 if job.plan.launcher.submits else job.plan.world_size
-            if (environment := self.slots.take(trial, ranks)) is None:
+            if (environment := self.capacity.take(trial, ranks)) is None:
                 self._waiting.appendleft(trial)
                 return
             active = self._active[trial] = _Active(job)
@@ -120,7 +120,7 @@ class Runner:
             if is_under_way(job.folder):
                 return
         del self._active[trial]
-        self.slots.release(trial)
+        self.capacity.release(trial)
         if not job.folder.has_done(job.plan.run.stages):
             if self._signal:
                 return

@@ -19,10 +19,10 @@ from treadle.store.files import write_json, write_text
 from treadle_tools.api.arguments import recipe_name
 from treadle_tools.keys import is_under
 from treadle_tools.sweeps import results, search
+from treadle_tools.sweeps.capacity import Capacity, visible_gpus
 from treadle_tools.sweeps.options import DEFAULT_TRIALS, MOST_TRIALS, Options
 from treadle_tools.sweeps.results import TrialResult
 from treadle_tools.sweeps.runner import Runner
-from treadle_tools.sweeps.slots import Slots, visible_gpus
 from treadle_tools.sweeps.space import Interval, Point, Space
 from treadle_tools.sweeps.trials import Trial, TrialMaker, distinct, shown_point, with_size
 
@@ -43,7 +43,7 @@ class Sweep:
         self.maker = TrialMaker(recipe, space, options)
         self.folder = self.maker.folder
         self.options = self.maker.options = self._with_comparable_metric(options)
-        self.slots = self._slots()
+        self.capacity = self._capacity()
         self._points = self._stored_points()
         if options.locked:
             from treadle.job.job import Job
@@ -74,7 +74,7 @@ class Sweep:
             self.maker.prepare(trial)
         with lease.hold(self.folder):
             self._save_points()
-            runner = Runner(self.slots, self.folder / "logs", self.options.metric, self.total)
+            runner = Runner(self.capacity, self.folder / "logs", self.options.metric, self.total)
             stopped_by = runner.run(self.trials, self._next)
             self._write_results()
         return stopped_by
@@ -138,24 +138,24 @@ class Sweep:
         except Refused as error:
             return Trial(point, None, str(error).splitlines()[-1])
 
-    def _slots(self) -> Slots:
+    def _capacity(self) -> Capacity:
         plan, asked = Plan.of(self.maker.example), self.options.parallel
         # The more trials that run at once, the less each suggestion knows.
         useful = max(1, self.total // 4) if self.options.method == "tpe" else self.total
         if plan.launcher.submits:
-            return Slots(asked or min(useful, _SCHEDULED_AT_ONCE))
+            return Capacity(asked or min(useful, _SCHEDULED_AT_ONCE))
         if plan.hardware.kind == "cpu":
             self.maker.make(self.space.extremes()[0])  # Only a sound plan has an estimate.
             memory = plan.memory()
             by_cores = Hardware.host_cores() // plan.world_size
             fitting = min(by_cores, memory.available // (memory.total + _PROCESS))
-            return Slots(min(asked or min(useful, max(1, fitting)), self.total))
+            return Capacity(min(asked or min(useful, max(1, fitting)), self.total))
         count, each = plan.hardware.count, plan.world_size
         if plan.launcher.devices == "auto" and "launcher.devices" not in self.space.axes:
             each = self.maker.fewest_gpus(count // (asked or useful), count)
             self.maker.extra.append(f"launcher.devices={each}")
         crowded = asked is not None and asked * each > count
-        return Slots(asked or min(useful, count), visible_gpus(count), share_gpus=crowded)
+        return Capacity(asked or min(useful, count), visible_gpus(count), share_gpus=crowded)
 
     def _stored_points(self) -> list[Point]:
         file = self.folder / "sweep.json"

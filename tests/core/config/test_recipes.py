@@ -156,3 +156,26 @@ def test_a_folder_that_holds_another_run_is_refused_with_the_differences(tmp_pat
     run(tiny.FILE, place)
     with pytest.raises(Refused, match=r"optimizer.lr: 0.003 there, 0.5 here"):
         run(tiny.FILE, [*place, "optimizer.lr=0.5"])
+
+
+def test_two_runs_that_are_open_at_once_each_build_their_own_classes(tmp_path):
+    text = """
+from treadle import Recipe, Schedule
+
+class Own(Schedule):
+    def factor(self, step, steps):
+        return RATE
+
+recipe = Recipe(schedule=Own)
+"""
+    configs = []
+    for rate in ("0.25", "0.5"):
+        (folder := tmp_path / rate / "recipe").mkdir(parents=True)
+        (folder / "mine.py").write_text(text.replace("RATE", rate))
+        (folder.parent / "config.yaml").write_text(Config.resolve(folder / "mine.py").to_yaml())
+        configs.append(Config.read(folder.parent))
+    (tmp_path / "live.py").write_text(text.replace("RATE", "1.0"))
+    configs.append(Config.resolve(tmp_path / "live.py"))
+    Config.read(tmp_path / "0.25")
+    factors = [config.build("schedule").factor(1, 1) for config in [*reversed(configs), *configs]]
+    assert factors == [1.0, 0.5, 0.25, 0.25, 0.5, 1.0]

@@ -5,9 +5,9 @@ import pytest
 import tiny
 from treadle import Refused
 from treadle_tools.sweeps import search
+from treadle_tools.sweeps.capacity import Capacity
 from treadle_tools.sweeps.options import Options
 from treadle_tools.sweeps.results import TrialResult
-from treadle_tools.sweeps.slots import Slots
 from treadle_tools.sweeps.space import Interval, Space
 
 
@@ -104,11 +104,11 @@ def test_tpe_moves_toward_the_goal(mode):
 
 
 def test_trials_get_gpus_of_their_own():
-    slots = Slots(4, ["4", "5", "6", "7"])
-    assert [slots.take(n, 2)["CUDA_VISIBLE_DEVICES"] for n in "ab"] == ["4,5", "6,7"]
-    assert slots.take("c", 1) is None
-    slots.release("a")
-    assert slots.take("c", 1)["CUDA_VISIBLE_DEVICES"] == "4"
-    crowded = Slots(3, ["0", "1"], share_gpus=True)
+    capacity = Capacity(4, ["4", "5", "6", "7"])
+    assert [capacity.take(n, 2)["CUDA_VISIBLE_DEVICES"] for n in "ab"] == ["4,5", "6,7"]
+    assert capacity.take("c", 1) is None
+    capacity.release("a")
+    assert capacity.take("c", 1)["CUDA_VISIBLE_DEVICES"] == "4"
+    crowded = Capacity(3, ["0", "1"], share_gpus=True)
     assert [crowded.take(n, 1)["CUDA_VISIBLE_DEVICES"] for n in "abc"] == ["0", "1", "0"]
     assert crowded.take("d", 1) is None

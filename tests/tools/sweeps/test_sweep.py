@@ -219,7 +219,7 @@ def test_trials_take_as_few_gpus_as_they_need(monkeypatch, more, each):
     monkeypatch.setattr(Hardware, "detect", lambda: Hardware.named("h100", count=4))
     planned = Sweep(tiny.FILE, ["run.seed=range(0,4)", *more], Options())
     assert {trial.job.plan.world_size for trial in planned.trials} == {each}
-    assert sum(bool(planned.slots.take(trial, each)) for trial in planned.trials) == 4 // each
+    assert sum(bool(planned.capacity.take(trial, each)) for trial in planned.trials) == 4 // each
 
 
 def test_text_stays_text_in_the_csv():

@@ -16,7 +16,7 @@ def visible_gpus(count: int) -> list[str]:
 
 
 @dataclass
-class Slots:
+class Capacity:
     most: int
     """Trials at once."""
     gpus: Sequence[str] = ()
