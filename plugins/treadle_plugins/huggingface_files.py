@@ -79,13 +79,14 @@ def hub_errors(repository: str, key: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
 
     instead = f"or point at a local copy with {key}=/path/to/folder."
+    failures: tuple[type[Exception], ...] = (errors.LocalEntryNotFoundError, *_transport_errors())
     try:
         yield
     except errors.HFValidationError:
         raise Refused(f"{key}: '{repository}' is neither a folder nor a name on the hub.") from None
     except errors.RevisionNotFoundError:
         raise Refused(f"{key}: '{repository}' has no such revision on the hub.") from None
-    except (errors.LocalEntryNotFoundError, *_transport_errors()) as error:
+    except failures as error:
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403, 404):

@@ -46,7 +46,9 @@ def read_config(folder: Path) -> dict[str, Any]:
         return {key: value for key, value in content.items() if value is not None}
 
     model, own = read("config.json"), read("tokenizer_config.json")
-    config = {key: model[key] for key in ("model_type", "tokenizer_class") if key in model}
+    config: dict[str, Any] = {
+        key: model[key] for key in ("model_type", "tokenizer_class") if key in model
+    }
     if "added_tokens_decoder" in own:  # It replaced the two older files.
         config |= read("special_tokens_map.json") | own
     else:
