@@ -2,9 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from treadle.data.store import FORMAT
 from treadle.errors import Refused
 
 CHUNK_ITEMS = 2**24
+_BLOCK = 2**20  # A whole number of pages.
 
 
 def zarr_templates(cache: Path) -> dict[str, Any]:
@@ -100,12 +102,12 @@ class ArrayWriter:
         items = -(-self.length // chunks)
         size = items * self._dtype.itemsize
         with self._first.open("r+b") as whole:
-            sums = [page_checksums(memoryview(whole.read(size)))]
+            sums = [page_checksums(memoryview(block)) for block in _blocks(whole, size)]
             for number in range(1, chunks):
-                data = whole.read(size).ljust(size, b"\0")
-                sums.append(page_checksums(memoryview(data)))
                 with self._first.with_name(str(number)).open("wb") as chunk:
-                    chunk.write(data)
+                    for block in _blocks(whole, size):
+                        sums.append(page_checksums(memoryview(block)))
+                        chunk.write(block)
                     chunk.flush()
                     os.fsync(chunk.fileno())
             whole.truncate(size)
@@ -115,3 +117,10 @@ class ArrayWriter:
         metadata = template | filled
         (self._folder / "zarr.json").write_text(json.dumps(metadata))
         (self._folder / "checksums").write_bytes(b"".join(sums))
+
+
+def _blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """The next `size` bytes, padded with zeros past the end, without holding them all."""
+    for start in range(0, size, _BLOCK):
+        length = min(_BLOCK, size - start)
+        yield file.read(length).ljust(length, b"\0")
