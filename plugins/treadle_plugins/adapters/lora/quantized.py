@@ -29,7 +29,8 @@ def shapes(kind: str, outputs: int, inputs: int) -> tuple[tuple[int, ...], tuple
 def scales_of(kind: str, weight: Tensor) -> Tensor:
     if kind == "fp8":
         return power_of_two_scale(weight.abs().amax().float()).reshape(1)
-    return weight.bfloat16().unflatten(1, (-1, NF4_BLOCK)).abs().amax(2)
+    peaks: Tensor = weight.bfloat16().unflatten(1, (-1, NF4_BLOCK)).abs().amax(2)
+    return peaks
 
 
 def codes_of(kind: str, weight: Tensor) -> Tensor:

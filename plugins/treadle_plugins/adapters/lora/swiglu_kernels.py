@@ -26,7 +26,7 @@ def _sigmoid(x):  # type: ignore[no-untyped-def]
     )
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _adapted(frozen, scale, low, thin):  # type: ignore[no-untyped-def]
     return tl.dot(low, thin, frozen.to(tl.float32) * scale)
 
