@@ -87,6 +87,7 @@ class Config:
 
     def override(self, overrides: Overrides) -> Config:
         """Another config. Unless `overrides` give `run.dir`, it is derived afresh."""
+        sources.use(self.source, self.sources_in)
         overrides = grammar.as_lines(overrides)
         tree = {slot: secrets.reveal(node, slot) for slot, node in self.tree.items()}
         tree["run"]["dir"] = None
@@ -119,6 +120,7 @@ class Config:
 
     def build(self, slot: str) -> Any:
         """A new object for a slot, such as `model`; for `callbacks`, a dict of them."""
+        sources.use(self.source, self.sources_in)
         return build(secrets.reveal(self.tree[slot], slot), SLOTS[slot], slot)[0]
 
     @functools.cached_property

@@ -17,10 +17,10 @@ from treadle.console import log
 from treadle.contracts.dataset import Workspace
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Failed, Refused
+from treadle.files import write_json, write_text
 from treadle.plan.inherited import Ready
 from treadle.plan.plan import Plan
 from treadle.store import diagnoses, errors, lease, scheduled
-from treadle.store.files import write_json, write_text
 from treadle.store.folder import REPAIR, RunFolder
 
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from treadle.errors import TreadleError
+from treadle.files import write_json
 from treadle.redaction import without_secrets
-from treadle.store.files import write_json
 from treadle.store.folder import RunFolder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

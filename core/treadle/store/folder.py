@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from treadle.contracts.dataset import Prepared, StoreInfo
 from treadle.errors import Refused
+from treadle.files import write_json
 from treadle.store import rows
 from treadle.store.checkpoints.catalog import Checkpoints
-from treadle.store.files import write_json
 from treadle.store.lease import Lease
 
 if TYPE_CHECKING:

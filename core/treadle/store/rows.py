@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.console import log
-from treadle.store.files import Guard, write_text
+from treadle.files import Guard, write_text
 
 
 def parse(line: bytes) -> dict[str, Any] | None:

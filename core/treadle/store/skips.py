@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.errors import Refused
-from treadle.store.files import write_json
+from treadle.files import write_json
 
 FORMAT = 1
 

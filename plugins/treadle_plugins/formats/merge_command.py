@@ -106,7 +106,7 @@ def _expanded(label: str) -> list[str]:
 def _opened(label: str, scratch: Path) -> Ingredient:
     """A run is exported first, so that all have transformers' names for their tensors."""
     from treadle_plugins.formats.merging import Ingredient
-    from treadle_plugins.models.huggingface.source import KEY, Source
+    from treadle_plugins.models.huggingface.source import Source
 
     run, which = _run_in(label)
     name = treadle.export(run, scratch, checkpoint=which).path if run else label
@@ -114,7 +114,7 @@ def _opened(label: str, scratch: Path) -> Ingredient:
     try:
         ingredient.source.config, ingredient.tensors, ingredient.codec  # noqa: B018
     except Refused as error:
-        raise Refused(str(error).removeprefix(f"{KEY}: ")) from None
+        raise Refused(error.reason) from None
     return ingredient
 
 

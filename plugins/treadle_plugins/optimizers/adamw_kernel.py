@@ -18,7 +18,7 @@ _BLOCK = 1024
 @triton.jit  # type: ignore[untyped-decorator]
 def _adamw_kernel(  # type: ignore[no-untyped-def]
     weights, gradients, means, squares, copies, step, divisor, skip, count,
-    lr, shrink, rest1, rest2, log_beta1, log_beta2, eps, BLOCK: tl.constexpr,
+    lr, shrink, one_minus_beta1, one_minus_beta2, log_beta1, log_beta2, eps, BLOCK: tl.constexpr,
 ):  # fmt: skip
     if tl.load(skip) != 0:
         return
@@ -26,8 +26,8 @@ def _adamw_kernel(  # type: ignore[no-untyped-def]
     live = index < count
     gradient = tl.load(gradients + index, mask=live) / tl.load(divisor)
     mean, square = tl.load(means + index, mask=live), tl.load(squares + index, mask=live)
-    mean += rest1 * (gradient - mean)
-    square += rest2 * (gradient * gradient - square)
+    mean += one_minus_beta1 * (gradient - mean)
+    square += one_minus_beta2 * (gradient * gradient - square)
     steps = tl.load(step)
     spread = tl.sqrt(square / (1 - tl.exp(steps * log_beta2))) + eps
     rate = lr / (1 - tl.exp(steps * log_beta1))

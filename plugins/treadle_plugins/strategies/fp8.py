@@ -24,8 +24,9 @@ def convert(block: nn.Module, tp: int, device: torch.device, kernels: bool) -> N
     names = [name for name, layer in block.named_modules() if name and fits(layer, name)]
     config = float8.Float8LinearConfig(emulate=device.type == "cpu")
     float8.convert_to_float8_training(block, module_filter_fn=fits, config=config)
-    for name in names if kernels else ():
-        block.get_submodule(name).__class__ = _Linear
+    if kernels:
+        for name in names:
+            block.get_submodule(name).__class__ = _Linear
 
 
 class _Linear(nn.Linear, FusesSwiGLU):

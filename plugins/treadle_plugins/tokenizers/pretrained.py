@@ -81,7 +81,7 @@ def find_tokenizer(source: str, key: str, revision: str | None = None) -> Path |
 
 def read_pretrained(source: str, key: str, revision: str | None = None) -> Definition:
     """The tokenizer at `source`, framed as its model was pretrained."""
-    for finding in check_source(source, key):
+    if finding := next(iter(check_source(source, key)), None):
         raise Refused(str(finding))
     if (path := find_tokenizer(source, key, revision)) is None:
         folder = fetch_snapshot(source, CONFIG_FILES, key=key, revision=revision)

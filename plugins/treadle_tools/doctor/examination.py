@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from treadle.console import log
+from treadle.files import write_json
 from treadle.store import diagnoses
 from treadle.store.diagnoses import Diagnosis
-from treadle.store.files import write_json
 from treadle_tools.doctor.report import problems
 
 Start: TypeAlias = Callable[[Sequence[str], Mapping[str, str]], int]

@@ -24,9 +24,9 @@ import psutil
 
 from treadle import parent
 from treadle.contracts.hardware import Hardware, host_memory
+from treadle.files import write_json
 from treadle.ranks import signals
 from treadle.stage import leave
-from treadle.store.files import write_json
 
 _BYTES = {"cuda": 2**28, "cpu": 2**23}
 _REPEATS = 5

@@ -16,7 +16,7 @@ import filelock
 from treadle import tools
 from treadle.config.tree import walk
 from treadle.errors import Refused
-from treadle.store.files import write_json
+from treadle.files import write_json
 from treadle_tools.inference.trained import Trained
 
 if TYPE_CHECKING:

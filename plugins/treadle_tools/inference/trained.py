@@ -65,7 +65,7 @@ class Trained:
                 if finding.level == "error":
                     raise Refused(finding.message)
         except Refused as error:
-            raise Refused(str(error).removeprefix("model.pretrained: ")) from None
+            raise Refused(error.reason if error.key == "model.pretrained" else str(error)) from None
         return cls(None, plan, None, is_start=True)
 
     @property

@@ -10,8 +10,8 @@ from typing import Any
 
 from treadle.config.identity import without_secrets_in
 from treadle.errors import Refused
+from treadle.files import write_json
 from treadle.job.job import Job
-from treadle.store.files import write_json
 from treadle_tools.keys import flatten, is_operational, is_under
 from treadle_tools.provenance import software
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.config import identity
 from treadle.console import log
-from treadle.store.files import write_json
+from treadle.files import write_json
 from treadle.store.folder import FORMAT, RunFolder
 from treadle_tools.keys import is_path, operational_keys
 from treadle_tools.provenance import git, software

@@ -10,9 +10,9 @@ from treadle.config.resolved import default_cache
 from treadle.console import log
 from treadle.data import digest, locked
 from treadle.errors import Refused
+from treadle.files import write_text
 from treadle.redaction import without_secrets
 from treadle.store.checkpoints.catalog import MANIFEST, Damaged, SavedCheckpoint, folder_name
-from treadle.store.files import write_text
 from treadle.store.folder import RunFolder
 from treadle_tools.recovery import layout
 from treadle_tools.recovery.fetching import download_manifests

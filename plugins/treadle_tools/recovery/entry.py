@@ -1,4 +1,4 @@
-"""Recovery as the core calls it: this module is a `treadle.store.recovery.Recovery`."""
+"""Recovery as the core calls it."""
 
 import contextlib
 from collections.abc import Iterator

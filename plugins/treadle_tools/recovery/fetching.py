@@ -6,6 +6,7 @@ from pathlib import Path
 from treadle.config.resolved import Config
 from treadle.console import log
 from treadle.errors import Refused
+from treadle.files import sync_folder
 from treadle.store import lease
 from treadle.store.checkpoints.catalog import (
     MANIFEST,
@@ -14,7 +15,6 @@ from treadle.store.checkpoints.catalog import (
     SavedCheckpoint,
     folder_name,
 )
-from treadle.store.files import sync_folder
 from treadle.store.folder import RunFolder
 from treadle_tools.provenance.manifest import differences
 from treadle_tools.recovery import layout, repair

@@ -15,9 +15,9 @@ from typing import Any
 
 from treadle.config.resolved import Config
 from treadle.errors import Refused
+from treadle.files import write_json
 from treadle.store import skips
 from treadle.store.checkpoints.catalog import MANIFEST, Damaged, SavedCheckpoint
-from treadle.store.files import write_json
 from treadle.store.folder import RunFolder
 from treadle_tools.provenance.manifest import differences
 from treadle_tools.recovery.storage import Storage

@@ -8,11 +8,11 @@ from pathlib import Path
 from treadle.config.resolved import Config
 from treadle.console import log
 from treadle.errors import Refused
+from treadle.files import write_json
 from treadle.job.job import Job
 from treadle.plan.plan import Plan
 from treadle.store import lease
 from treadle.store.checkpoints.catalog import Damaged
-from treadle.store.files import write_json
 from treadle.store.folder import RunFolder
 from treadle_tools.provenance import manifest
 

@@ -9,8 +9,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from treadle.files import write_text
 from treadle.store import rows
-from treadle.store.files import write_text
 from treadle.store.folder import RunFolder
 from treadle_tools.reports import charts, markup
 from treadle_tools.reports.curves import Curve, read_curves

@@ -2,8 +2,8 @@
 
 from treadle.console import log
 from treadle.contracts.stage import Stage
+from treadle.files import write_json
 from treadle.store import lease
-from treadle.store.files import write_json
 from treadle.store.folder import RunFolder
 
 FORMAT = 1

@@ -13,9 +13,9 @@ from treadle.config.secrets import shown_override
 from treadle.console import log
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
+from treadle.files import write_json, write_text
 from treadle.plan.plan import Plan
 from treadle.store import lease
-from treadle.store.files import write_json, write_text
 from treadle_tools.api.arguments import recipe_name
 from treadle_tools.keys import is_under
 from treadle_tools.sweeps import results, search

@@ -8,8 +8,8 @@ import pytest
 
 from treadle import Refused, RunFolder
 from treadle.console import show_messages
+from treadle.files import write_text
 from treadle.store import rows
-from treadle.store.files import write_text
 
 DAMAGE = [b'{"step": 3, "lo\n', b"\0\0\0\n", b"[1]\n", b'{"loss": 1}\n', b"\xff\n"]
 

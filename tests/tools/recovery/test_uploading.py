@@ -13,9 +13,9 @@ from fsspec.implementations.local import LocalFileSystem
 import forked
 import tiny
 from treadle import Config, Failed, Refused, RunFolder
+from treadle.files import write_json
 from treadle.store import lease, rows, skips
 from treadle.store.checkpoints.catalog import folder_name, write_manifest
-from treadle.store.files import write_json
 from treadle_tools.recovery import entry, fetching
 from treadle_tools.recovery.storage import Storage, Unavailable
 from treadle_tools.recovery.uploading import Uploader

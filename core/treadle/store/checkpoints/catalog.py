@@ -18,8 +18,8 @@ import xxhash
 
 from treadle import tools
 from treadle.errors import Refused
+from treadle.files import sync_folder, write_text
 from treadle.redaction import is_url
-from treadle.store.files import sync_folder, write_text
 
 if TYPE_CHECKING:
     from treadle.contracts.model import Weights

@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from treadle.files import sync_folder
 from treadle.nn import Shard
 from treadle.store.checkpoints.catalog import (
     WHOLE,
@@ -23,7 +24,6 @@ from treadle.store.checkpoints.catalog import (
     write_manifest,
 )
 from treadle.store.checkpoints.state import TYPE_NAMES
-from treadle.store.files import sync_folder
 from treadle.store.lease import Lease
 
 _ALIGNMENT = 64

@@ -13,7 +13,9 @@ def recipe_for(name: str) -> Recipe:
     config = Source(name, None).config
     plugin = _PORTED.get(str(config.get("model_type")), "hf")
     is_encoder = any("MaskedLM" in each for each in config.get("architectures") or ())
-    positions = config.get("max_position_embeddings") or config.get("n_positions")
-    seq_len = min(Train.seq_len, positions) if isinstance(positions, int) else Train.seq_len
+    limits = (
+        config.get(key) for key in ("max_position_embeddings", "n_positions", "sliding_window")
+    )
+    seq_len = min([Train.seq_len, *(limit for limit in limits if isinstance(limit, int))])
     recipe = Recipe(objective="treadle:mlm" if is_encoder else None, train=Train(seq_len=seq_len))
     return recipe.override({"model": f"treadle:{plugin}", "model.pretrained": name})
