@@ -79,6 +79,9 @@ def main(folder):
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         for name in (TUNED, BASE)
     )
+    for model in (their_tuned, their_base):
+        # The padding token's row would get no gradient as an input, and here it also ends turns.
+        model.get_input_embeddings().padding_idx = None
     opening = [{"role": "system", "content": SYSTEM}]
     prompts = [
         tokenizer.apply_chat_template(

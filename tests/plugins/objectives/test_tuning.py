@@ -127,7 +127,7 @@ def resumed(source, path, lines):
 
 @pytest.mark.parametrize("adapter", [(), ("model.adapter=lora",)], ids=["full", "lora"])
 def test_the_reference_is_the_parent_also_after_a_resume(adapter, home, straight, tmp_path):
-    parent = straight["chat"]
+    parent = RunFolder(shutil.copytree(straight["chat"].path, tmp_path / "tuned"))
     lines = settings(home, "dpo", f"run.parent={parent.path}", "run.inherit=weights", *adapter)
     child = run(tiny.recipe, lines)
     for name, folder in (("parent", parent), ("child", child)):
@@ -136,6 +136,19 @@ def test_the_reference_is_the_parent_also_after_a_resume(adapter, home, straight
     assert tiny.series(child, "val/margin")[-1] == pytest.approx(expected, abs=1e-5)
     assert treadle.evaluate(child).metrics["margin"] == pytest.approx(expected, abs=1e-5)
     assert differences(child, resumed(child, tmp_path / "again", lines)) == {}
+    if adapter:
+        sharded = resumed(child, tmp_path / "two", [*lines, "strategy=fsdp2", "launcher.devices=2"])
+        assert differences(child, sharded, ROUNDING) == {}
+    parent.checkpoints.select("last").delete()
+    with pytest.raises(Refused, match="still needs the weights that it began with"):
+        Job(Config.resolve(tiny.recipe, lines)).check()
+
+
+@pytest.mark.parametrize("kind", ["dpo", "distill"])
+def test_bf16_learns_as_fp32_does(kind, home, straight):
+    folder = run(tiny.recipe, settings(home, kind, "train.precision=bf16", "train.eval_tokens=0"))
+    expected = tiny.series(straight[kind], "train/loss")
+    assert tiny.series(folder, "train/loss") == pytest.approx(expected, rel=0.05)
 
 
 def test_the_reference_has_no_dropout(home):
