@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -22,7 +23,11 @@ def tuning_trials(folder: Path, documents: list[str]) -> list[Trial]:
     rows.write_text("".join(json.dumps(pair) + "\n" for pair in pairs), "utf-8")
     template.write_text(_TEMPLATE, "utf-8")
     _write_teacher(teacher)
-    settings = {"paths": (str(rows),), "template": str(template), "split": (80, 10, 10)}
+    settings: dict[str, Any] = {
+        "paths": (str(rows),),
+        "template": str(template),
+        "split": (80, 10, 10),
+    }
     on_pairs = (
         "data=treadle:pairs",
         f"data.paths={json.dumps(str(rows))}",

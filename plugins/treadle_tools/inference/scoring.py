@@ -98,8 +98,8 @@ def _frozen_models(trained: Trained, plan: Plan, engine: ForwardEngine) -> Froze
             )
     frozen = FrozenModels(plan, engine, engine.root, build)
     parent = None
-    if plan.keeps_start and trained.checkpoint:
-        is_own = trained.checkpoint in trained.folder.checkpoints.list()
+    if plan.keeps_start and folder and trained.checkpoint:
+        is_own = trained.checkpoint in folder.checkpoints.list()
         parent = (
             trained.checkpoint.manifest.get("parent") if is_own else origin.pin(trained.checkpoint)
         )
