@@ -65,7 +65,7 @@ def _enter(config: Config, environment: dict[str, str], log_file: Path) -> None:
     try:
         signals.unblock()
         if config.sources_in is not None:
-            sources.use_copy(config.source, config.sources_in)
+            sources.use(config.source, config.sources_in)
         job = Job(config)
         status = _train_here(job) if _is_one_cpu_process(job) else launch(job)
     except TreadleError as error:

@@ -15,7 +15,7 @@ import pytest
 from corpora import Listed, prepare, sentences, stored, stored_texts, write_jsonl
 from treadle import Failed, Refused, Workspace
 from treadle.data import SPLITS, DocumentDataset
-from treadle_plugins.datasets import Text, text
+from treadle_plugins.datasets import Text
 from treadle_plugins.tokenizers import BPE, Bytes
 from treadle_tools.preparing import pieces
 
@@ -26,7 +26,7 @@ TEXTS = sentences(600)
 @pytest.fixture(params=["ranges", "stream"])
 def corpus(request, tmp_path, monkeypatch):
     """One file that makes several pieces."""
-    monkeypatch.setattr(text, "SMALLEST_PART", 4096)
+    monkeypatch.setattr("treadle_plugins.datasets.corpus.SMALLEST_PART", 4096)
     monkeypatch.setattr(pieces, "BATCH_BYTES", 500)
     monkeypatch.setattr(pieces, "FIRST_PIECE_BYTES", 1000)
     path = Path(write_jsonl(tmp_path / "corpus.jsonl", TEXTS))
