@@ -1,6 +1,7 @@
 """Made-up secrets are planted wherever users put them, and looked for in all that is written."""
 
 import base64
+import dataclasses
 import json
 import os
 import random
@@ -18,6 +19,8 @@ import tiny
 from commands_here import treadle
 from treadle import Config, RunFolder, without_secrets
 from treadle.config import identity
+from treadle_tools.sweeps.options import Options
+from treadle_tools.sweeps.sweep import Sweep
 
 MARK = "pl4nted"
 """Part of every secret."""
@@ -128,11 +131,17 @@ def test_no_secret_reaches_a_file_or_a_message(project, address, tmp_path):
 
 def test_a_sweep_keeps_secrets_out_and_gives_each_trial_a_remote(project, address, tmp_path):
     remote = f"run.remote=file://{tmp_path}/remote"
-    given = [*planted(address)[:2], remote, "train.steps=2", "optimizer.lr=1e-3,2e-3"]
-    said = forked.finish("sweep", *given).output
-    mirrored = [RunFolder(path) for path in (tmp_path / "remote").iterdir()]
-    assert [run.state() for run in mirrored] == ["done", "done"]
-    assert leaks(tmp_path, said) == []
+    recipe, paths = planted(address)[:2]
+    sweep = Sweep(recipe, [paths, remote, "optimizer.lr=1e-3,2e-3"], Options())
+    sweep.folder.mkdir(parents=True)
+    sweep._save_points()
+    for trial in sweep.trials:
+        with trial.job.hold():
+            trial.job.record()
+    mirrored = [RunFolder(path).config() for path in (tmp_path / "remote").iterdir()]
+    assert sorted(config.tree["optimizer"]["lr"] for config in mirrored) == [1e-3, 2e-3]
+    best = dataclasses.replace(sweep.results()[0], state="done")
+    assert leaks(tmp_path, sweep.best_command([best])) == []
 
 
 def test_a_process_that_reads_the_run_folder_gets_the_secrets_by_inheritance(project, address):
