@@ -57,8 +57,11 @@ class Uploader:
             )
         elif standing.manifest:
             self._ledger.files = {name: [] for name in _OF_ONE_HISTORY}
-        marker = {"format": layout.FORMAT, "writer": self._ledger.writer}
-        marker["identity"] = self._config.identity
+        marker = {
+            "format": layout.FORMAT,
+            "writer": self._ledger.writer,
+            "identity": self._config.identity,
+        }
         self.storage.write(layout.WRITER, json.dumps(marker).encode())
         self._has_claimed = True
         self._ledger.write(self._folder.path)
