@@ -5,7 +5,7 @@
 It trains one model with and without `run.remote`, in turns, and measures each run over the same
 whole periods between saves. Tokens a second need an idle machine with a core to spare for the
 server. The launcher's share of the CPU doesn't: it is what uploads would take from training if
-they had to share its core, and so is the most that they can cost.
+they had to share its core.
 """
 
 import argparse
