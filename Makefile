@@ -7,7 +7,9 @@ BIN := .venv/bin
 quickstart: .venv/.core
 	$(BIN)/treadle train quickstart
 
+# Where Python is told to write no bytecode, each of the tests' many processes would compile anew.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q core plugins recipes
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev

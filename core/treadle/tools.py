@@ -17,27 +17,23 @@ if TYPE_CHECKING:
     from treadle_tools.provenance import manifest
     from treadle_tools.recovery import entry as recovery
 
-    __all__ = [
-        "corpus",
-        "load",
-        "manifest",
-        "memory",
-        "preflight",
-        "recovery",
-        "sampling",
-        "suggestions",
-    ]
+__all__ = ["corpus", "manifest", "memory", "preflight", "recovery", "sampling", "suggestions"]
+
+
+@functools.cache
+def _entry_points() -> importlib.metadata.EntryPoints:
+    return importlib.metadata.distribution("treadle").entry_points.select(group="treadle.defaults")
 
 
 @functools.cache
 def load(name: str) -> Any:
-    points = importlib.metadata.distribution("treadle").entry_points
-    return points.select(group="treadle.defaults")[name].load()
+    return _entry_points()[name].load()
 
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
 
     def __getattr__(name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
+        # pickle and torch's compiler ask every module for names of their own.
+        if name not in __all__:
+            raise AttributeError(f"module 'treadle.tools' has no attribute {name!r}")
         return load(name)

@@ -127,7 +127,7 @@ def _frequency_divisors(scaling: RopeScaling, base: float, head_width: int) -> T
     frequencies = base ** -(torch.arange(0, head_width, 2, dtype=torch.float64) / head_width)
     turns = frequencies * scaling.original_length / (2 * math.pi)
     kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
-    return 1 / (kept + (1 - kept) / scaling.factor)
+    return torch.reciprocal(kept + (1 - kept) / scaling.factor)
 
 
 def _stored_type(shape: tuple[int, ...], dtype: str) -> str:

@@ -81,5 +81,5 @@ def _compiler_problem(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     except Exception as error:
-        return (str(error).strip() or type(error).__name__).splitlines()[0]
+        return " ".join((str(error).strip() or type(error).__name__).splitlines()[:2])
     return None

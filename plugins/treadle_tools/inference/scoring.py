@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from treadle.config import registry
 from treadle.config.tree import PLUGIN, Node
 from treadle.console import log
 from treadle.contracts.dataset import Split, Workspace
+from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
 from treadle_tools.inference.trained import Trained
@@ -150,7 +150,7 @@ def _with_data(plan: Plan, splits: Sequence[Split]) -> Plan:
             log.info("The run's prepared data is no longer in the cache, so it is prepared again.")
     assert plan.codec is not None
     plan.config.cache.mkdir(parents=True, exist_ok=True)
-    workspace = Workspace(cache=plan.config.cache, workers=os.cpu_count() or 1)
+    workspace = Workspace(cache=plan.config.cache, workers=Hardware.host_cores())
     prepared = plan.data.prepare(plan.codec, workspace)
     if plan.prepared is not None and prepared.fingerprint != plan.prepared.fingerprint:
         raise Refused(
