@@ -96,9 +96,11 @@ class Trained:
         elif self.checkpoint:
             self.checkpoint.verify(prefix="model-")
             given = origin.starting_weights(self.plan, self.checkpoint)
+        elif self.folder is None:
+            self.plan.model.prepare(self.codec)  # It refuses weights that contradict their config.
+            given = origin.starting_weights(self.plan, None)
         else:
-            recorded = self.folder.manifest() if self.folder else {}
-            known = recorded.get("fingerprints", {}).get("weights")
+            known = self.folder.manifest().get("fingerprints", {}).get("weights")
             if known and known != self.plan.model.prepare(self.codec):
                 raise Refused(f"The starting weights have changed since {self.name} began.")
             given = origin.starting_weights(self.plan, None)

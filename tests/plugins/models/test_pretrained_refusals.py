@@ -12,6 +12,7 @@ import tiny
 from treadle import Config, Job, Refused
 from treadle.loop.weights import initial_tensor
 from treadle_plugins.models import GPT, HF, Bert, Llama
+from treadle_tools.inference.trained import Trained
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +117,12 @@ def test_a_config_alone_can_be_checked_but_not_trained(copy):
 def test_weights_that_do_not_fit_their_config(copy, changes, said):
     with pytest.raises(Refused, match=said):
         Llama(pretrained=str(copy("llama", **changes))).prepare(hf.CODEC)
+
+
+def test_a_folder_that_is_used_without_a_run_is_checked_too(copy):
+    trained = Trained.pretrained(str(copy("llama", tie_word_embeddings=True)))
+    with pytest.raises(Refused, match="they differ"):
+        trained.weights()
 
 
 def test_hf_refuses_missing_weights_and_capped_logits(copy):
