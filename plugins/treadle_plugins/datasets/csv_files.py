@@ -1,10 +1,11 @@
 """Reads CSV and TSV. A row that can't be read costs only its own first line."""
 
 import csv
+import io
 import re
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, TextIO, TypeAlias
 
@@ -13,7 +14,7 @@ from treadle.data import MAX_DOCUMENT_BYTES, Skipped
 from treadle_plugins.datasets.decoding import LINE_ENDS, is_too_large, lines
 from treadle_plugins.datasets.rows import Record, Row, Rows, matching
 
-Quoting: TypeAlias = Literal["auto", "standard", "none"]
+Quoting: TypeAlias = Literal["auto", "standard", "backslash", "none"]
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # For a file of one column. No valid text holds it.
@@ -21,6 +22,10 @@ _LINES_ABOVE_HEADER = 20
 _MALFORMED = "malformed rows"
 _LINE_END = re.compile(r"\r\n?|\n")
 _NO_QUOTING = "If quotation marks are just text in this file, say data.quoting=none"
+_BACKSLASH = "If \\\" stands for a quotation mark, as in Spark's files, say data.quoting=backslash"
+_QUOTE_OR_ESCAPE = re.compile(r'"|\\["\\]')
+_COLUMN_NAME = re.compile(r"[\w .:-]{0,40}")
+_ROWS_SAMPLED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +52,34 @@ class _Header:
 def _cells(line: str, delimiter: str) -> list[str]:
     line = line[: 2**16].replace("\r", "")
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def looks_like_table(head: str, fields: Sequence[str]) -> bool:
+    """Whether a file begins with a header that names a wanted field, and rows as wide as that."""
+    first, _, rest = head.partition("\n")
+    for delimiter in _DELIMITERS:
+        names = _cells(first, delimiter)
+        if len(names) < 2 or not all(map(_COLUMN_NAME.fullmatch, names)):
+            continue
+        if any(matching(field, names) is not None for field in fields):
+            rows = filter(None, csv.reader(io.StringIO(rest), delimiter=delimiter))
+            widths = [len(row) for row in islice(rows, _ROWS_SAMPLED)]
+            return widths.count(len(names)) * 2 > len(widths)
+    return False
+
+
+def _with_standard_quotes(line: str, *, in_quotes: bool) -> str:
+    r"""Inside quotation marks, Spark's `\"` becomes `""`, and its `\\` becomes one backslash."""
+
+    def standard(found: re.Match[str]) -> str:
+        nonlocal in_quotes
+        if found[0] == '"':
+            in_quotes = not in_quotes
+        elif in_quotes:
+            return '""' if found[0] == '\\"' else "\\"
+        return found[0]
+
+    return _QUOTE_OR_ESCAPE.sub(standard, line)
 
 
 def _find_header(source: Iterator[str | None], rows: Rows) -> _Header | None:
@@ -143,10 +176,20 @@ class _Body:
             if line is None:
                 yield self._rows.too_large(number)
             elif line.strip():
-                taken = [line]
+                taken = [self._without_mark(line)]
                 cells = self._cells(taken, number)
                 self._number += len(taken) - 1
                 yield cells if isinstance(cells, Skipped) else self._row(cells, taken[-1], number)
+
+    def _without_mark(self, line: str) -> str:
+        """In files joined by `cat`, a byte-order mark may stand before each file's header."""
+        if line.startswith("\ufeff") and self._is_header(_cells(line[1:], self._header.delimiter)):
+            return line[1:]
+        return line
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """Whether these are the names of the columns, in any order."""
+        return sorted(cells) == sorted(self._header.names)
 
     def _cells(self, taken: list[str], number: int) -> list[str] | Skipped:
         """The cells of the row that begins with the line in `taken`, which gains its others."""
@@ -165,16 +208,18 @@ class _Body:
             cells = next(record)
         except csv.Error as error:
             is_text = may_be_text and line.endswith(LINE_ENDS) and all(map(header.fits, taken))
+            has_escapes = self._quoting != "backslash" and any('\\"' in each for each in taken)
+            other_way = _BACKSLASH if has_escapes else _NO_QUOTING
             if "end of data" in str(error):
                 if not is_text:
-                    raise self._never_closed(number) from None
+                    raise self._never_closed(number, other_way) from None
             elif self._quoting == "auto" and len(taken) == 1 and header.fits(line):
                 is_text = True  # As in: "Hello," she said.
             self._again.extendleft(reversed(taken[1:]))
             del taken[1:]
             if is_text:
                 return plain
-            fix = f"Mend it. {_NO_QUOTING}"
+            fix = f"Mend it. {other_way}"
             return self._rows.bad(number, f"a stray quote ({error})", _MALFORMED, fix)
         if may_be_text and any('"' in cell for cell in cells if cell not in plain):
             self._quoting = "standard"  # Only a writer that quotes would double a quote.
@@ -187,29 +232,34 @@ class _Body:
         return cells
 
     def _continued(self, taken: list[str], number: int) -> Iterator[str]:
-        yield taken[0]
+        escaped = self._quoting == "backslash"
+        yield _with_standard_quotes(taken[0], in_quotes=False) if escaped else taken[0]
         size = len(taken[0])
         while (line := self._next_line()) != "":
             if line is None or is_too_large(size := size + len(line)):
                 limit = f" within the limit of {MAX_DOCUMENT_BYTES // 10**6} MB"
-                raise self._never_closed(number, limit)
+                raise self._never_closed(number, _NO_QUOTING, limit)
             taken.append(line)
-            yield line
+            yield _with_standard_quotes(line, in_quotes=True) if escaped else line
 
-    def _never_closed(self, number: int, within: str = "") -> Refused:
+    def _never_closed(self, number: int, other_way: str, within: str = "") -> Refused:
         return Refused(
             f"{self._rows.where(number)}: a quote is never closed{within}. Close it, or copy the "
-            f"file again if it is cut short. {_NO_QUOTING}."
+            f"file again if it is cut short. {other_way}."
         )
 
     def _row(self, cells: list[str], last_line: str, number: int) -> Row:
         header, rows = self._header, self._rows
-        if cells == header.names:
+        if self._is_header(cells):  # The next of several joined files may have another order.
+            columns = {field: cells.index(header.names[at]) for field, at in header.columns.items()}
+            self._header = replace(header, names=cells, columns=columns)
             return Skipped("rows that repeat the header")
         if len(cells) != len(header.names):
             fault = f"the row has {len(cells)} cells, and the header has {len(header.names)}"
             if any(map(str.strip, cells[len(header.names) :])):
                 fix = f"Quote text that holds {header.delimiter!r}"
+                if number == header.line + 1:
+                    fix += ", name every column in the header (R leaves out that of row names)"
                 return rows.bad(number, fault, _MALFORMED, fix)
             # Some writers leave out empty cells at the end, so those alone may be missing.
             if any(map(str.strip, header.names[len(cells) :])):

@@ -57,8 +57,18 @@ def _text(record: Record, value: Any) -> Document:
         return None
     shown = value[:10] if isinstance(value, list) else value
     fault = f"expected text but found the {type(value).__name__} {shown!r:.60}"
-    fix = "Name the field that holds the text with data.field=NAME"
-    return record.bad(fault, "rows whose value isn't text", fix)
+    return record.bad(fault, "rows whose value isn't text", _advice_for(shown))
+
+
+def _advice_for(value: Any) -> str:
+    """What to do about a field that holds `value` in place of text."""
+    if value and isinstance(value, dict) and all(str(key).isdecimal() for key in value):
+        return "If pandas wrote the file, save it with to_json(orient='records', lines=True)"
+    if value and _is_list_of(str, value):
+        return "Give each text a row of its own, join them into one"
+    if value and _is_list_of(int, value):
+        return "If these are token ids, save them end to end as .npy and use data=tokens"
+    return "Name the field that holds the text with data.field=NAME"
 
 
 def _is_list_of(kind: type, value: Any) -> bool:

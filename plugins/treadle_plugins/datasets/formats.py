@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Literal, TypeAlias
 
 from treadle import Refused
+from treadle_plugins.datasets.csv_files import looks_like_table
 from treadle_plugins.datasets.files import ARCHIVE_SUFFIXES, printable
 from treadle_plugins.datasets.json_files import is_one_per_line
 from treadle_plugins.datasets.rows import matching
@@ -23,7 +24,9 @@ _FORMATS = {
 }
 _UNSUPPORTED = (".7z", ".rar", ".lz4", ".lzma", ".lz", ".br", ".z", ".snappy", ".avro", ".orc")
 _CONTROLS = re.compile("[\x01-\x07\x0e-\x19\x1c-\x1f\ufffd]")
-_DATA_NAME = re.compile(r"[^.]*(\.(txt|log|dat|data|\d+))?|.*\.(nd)?jsonl?\..*", re.IGNORECASE)
+_DATA_NAME = re.compile(
+    r"[^.]*(\.(txt|log|dat|data|tab|psv|\d+))?|.*\.((nd)?jsonl?|csv|tsv)\..*", re.IGNORECASE
+)
 
 
 def identify(source: Source, head: str, asked: Format, fields: Sequence[str]) -> str:
@@ -50,8 +53,10 @@ def identify(source: Source, head: str, asked: Format, fields: Sequence[str]) ->
         _refuse_if_packed(source, head)
     if kind in (None, "text") and ("\0" in head[:8192] or raw.startswith(b"%PDF-")):
         return "binary"
-    if kind is None:
-        kind = "json" if _holds_records(source, head, fields) else "text"
+    if kind is None and _holds_records(source, head, fields):
+        kind = "json"
+    elif kind is None:
+        kind = "csv" if _is_named_as_data(source) and looks_like_table(head, fields) else "text"
     return "jsonl" if kind == "json" and is_one_per_line(head) else kind
 
 

@@ -3,6 +3,7 @@
 import errno
 import lzma
 import os
+import re
 import tarfile
 import zipfile
 import zlib
@@ -13,7 +14,7 @@ from typing import Any
 
 from treadle import Refused
 from treadle.data import Skipped, document_room
-from treadle_plugins.datasets import csv_files, json_files, table_files, text_files
+from treadle_plugins.datasets import csv_files, json_files, saved_datasets, table_files, text_files
 from treadle_plugins.datasets.archives import Allowance, members
 from treadle_plugins.datasets.csv_files import Quoting
 from treadle_plugins.datasets.decoding import (
@@ -32,7 +33,7 @@ from treadle_plugins.datasets.text_files import Unit
 
 __all__ = ["VERSION", "Format", "Quoting", "Reader", "Unit", "converted"]
 
-VERSION = 2
+VERSION = 3
 """Part of every cache key. Raise it when a reader would find other records in the same file."""
 
 _DAMAGE = (
@@ -40,6 +41,8 @@ _DAMAGE = (
     zipfile.BadZipFile,
 )  # fmt: skip
 _SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
+_FIRST_PIECE = re.compile(r"\.(gz|zst|bz2|xz|zip|tar|tgz)[._-]?(part[._-]?)?(aa+|0+1?)$")
+"""The name that `split` or 7-Zip gives to the first piece of a packed file."""
 
 
 def converted(rows: Iterable[Row], convert: Convert) -> Iterator[Any]:
@@ -121,7 +124,13 @@ class Reader:
                 yield member
                 continue
             with _explained(member.path, _how_to_leave(member.name, inside)):
-                yield from self._read(member.opened(allowance.metered), inside, convert, allowance)
+                opened = member.opened(allowance.metered)
+                if self.format != "text" and saved_datasets.is_metadata(opened.path, opened.head):
+                    raise Refused(
+                        f"{printable(source.path)}: it holds a folder from `save_to_disk`, whose "
+                        "splits can't be told apart in an archive. Unpack it and name the folder."
+                    )
+                yield from self._read(opened, inside, convert, allowance)
 
     def _identify(self, source: Source) -> tuple[str, str, str]:
         """The kind of file, its encoding and its first characters."""
@@ -171,8 +180,12 @@ class Reader:
     def _other_ways(self, source: Source, kind: str | None, selection: Selection) -> str:
         """More advice for a file that may never have been meant as records."""
         advice = "" if source.named or kind == "text" else _how_to_leave(source.name, selection)
-        guessed = not source.named or "json" not in suffix_of(source.path)
-        if kind in ("json", "jsonl") and guessed and self.unit and self.format == "auto":
+        suffix = suffix_of(source.path)
+        if kind in ("json", "jsonl"):
+            guessed = not source.named or "json" not in suffix
+        else:
+            guessed = kind == "csv" and suffix not in (".csv", ".tsv")
+        if guessed and self.unit and self.format == "auto":
             advice += " To read every file as plain text, add data.format=text."
         return advice
 
@@ -192,6 +205,8 @@ def _binary(source: Source, head: str) -> Skipped:
         advice = "Save the spreadsheet as CSV"
     elif suffix_of(source.path) in (".bin", ".idx", ".npy"):
         advice = "For token ids use data=tokens, or data=megatron if there is an .idx file"
+    elif suffix_of(source.path) == ".txt":
+        advice = "If it is UTF-16 without a byte-order mark, say data.encoding=utf-16-le"
     raise Refused(
         f"{printable(source.path)}: this is not text, JSON, CSV, Parquet or Arrow, nor a zip or "
         f"tar archive. {advice}."
@@ -215,7 +230,11 @@ def _explained(path: str, how_to_leave: str = "", extent: Extent | None = None) 
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise Refused(f"{printable(path)}: can't be read: {error.strerror}.") from None
+        advice = f"It is damaged or cut short: fetch it again.{how_to_leave}"
+        if _FIRST_PIECE.search(path):
+            advice = (
+                "If it is the first of several pieces, join them with `cat` and name the result."
+            )
         raise Refused(
-            f"{printable(path)}: can't be read to its end ({printable(str(error))}). It is "
-            f"damaged or cut short: fetch it again.{how_to_leave}"
+            f"{printable(path)}: can't be read to its end ({printable(str(error))}). {advice}"
         ) from None

@@ -85,7 +85,7 @@ class Rows:
         named[pattern_for(self.name)] = "latin-1" if self.encoding == "cp1252" else "cp1252"
         entries = ",".join(f"{pattern}:{encoding}" for pattern, encoding in named.items())
         override = shlex.quote(f"data.encoding={{{entries}}}")
-        return f"Save the file as UTF-8, name its encoding as in {override}"
+        return f"Save the file as UTF-8, name its encoding as in {override} (for Western Europe)"
 
     def missing(self, names: Iterable[str]) -> str:
         wanted = " or ".join(f"'{field}'" for field in self.fields)

@@ -7,7 +7,12 @@ from typing import Any
 from treadle import Refused, Split
 from treadle_plugins.datasets.files import File, printable
 
-METADATA = ("state.json", "dataset_info.json", "dataset_dict.json")
+METADATA = {
+    "state.json": b'"_data_files"',
+    "dataset_info.json": b'"_type"',
+    "dataset_dict.json": b'"splits"',
+}
+"""The files beside the data, each with a key that tells it from another file of that name."""
 
 _HELD_OUT: dict[str, Split] = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
@@ -20,6 +25,12 @@ def _entry(file: Path, name: str) -> Any:
         return json.loads(file.read_bytes())[name]
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def is_metadata(path: str, head: bytes) -> bool:
+    """Whether `save_to_disk` wrote the file that begins with `head`, to describe its folder."""
+    key = METADATA.get(Path(path).name)
+    return key is not None and key in head
 
 
 def data_files(folder: Path) -> list[File] | None:

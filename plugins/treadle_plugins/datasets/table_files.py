@@ -17,6 +17,7 @@ ARROW_STREAM = b"\xff\xff\xff\xff"
 PARQUET = b"PAR1"
 
 _END_OF_STREAM = ARROW_STREAM + bytes(4)
+_FIRST_FEATHER = b"FEA1"
 _MOST_ROWS = 1024
 _LIST_LEVEL = re.compile(r"\.(list\.(element|item)|bag\.array_element|array)(?=\.|$)")
 
@@ -94,7 +95,13 @@ def read_arrow(file: IO[bytes], rows: Rows) -> Iterator[Row]:
     import pyarrow
 
     with _as_format("Arrow", rows):
-        is_file = file.read(len(ARROW_FILE)) == ARROW_FILE
+        start = file.read(len(ARROW_FILE))
+        if start.startswith(_FIRST_FEATHER):
+            raise Refused(
+                f"{printable(rows.source)}: this is version 1 of Feather, which isn't Arrow. Load "
+                "it with pandas.read_feather, and save it with to_parquet."
+            )
+        is_file = start == ARROW_FILE
         file.seek(0)
         if is_file:
             reader = pyarrow.ipc.open_file(file)

@@ -52,7 +52,8 @@ class Text(DocumentDataset):
     for every file without a byte-order mark."""
     quoting: Quoting = "auto"
     """Whether quotation marks enclose the cells of CSV and TSV (`standard`) or are just text
-    (`none`). `auto` stops at a TSV that could be either."""
+    (`none`). `auto` stops at a TSV that could be either. `backslash` is for Spark's CSV, which
+    puts a backslash before a quotation mark in a cell."""
     skip_bad: bool = False
     """Skip and count rows that can't be read, instead of stopping at the first."""
 

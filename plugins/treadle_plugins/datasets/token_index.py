@@ -68,7 +68,13 @@ def default_splitter(files: Iterable[TokenFile]) -> Splitter:
 def gathered(records: Sequence[dict[str, Any]], codec: Codec, notes: Iterable[str]) -> Prepared:
     """The data of indexed files, whose ids must all be the tokenizer's."""
     for record in records:
-        if record["lowest"] < 0 or record["highest"] >= codec.size:
+        if record["lowest"] < 0:
+            raise Refused(
+                f"data.paths: {printable(record['bin'])} holds ids from {record['lowest']} to "
+                f"{record['highest']}, but no token's id is negative. If these are labels or "
+                "padding, save the input ids alone."
+            )
+        if record["highest"] >= codec.size:
             raise Refused(
                 f"tokenizer: {printable(record['bin'])} holds ids from {record['lowest']} to "
                 f"{record['highest']}, but the tokenizer has {codec.size:,}. Name the one that "

@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 
 from corpora import prepare
-from data_files import parquet, read
+from data_files import FORMS, parquet, read, zipped
 from treadle import Refused
 from treadle_plugins.datasets import Text
 
@@ -98,3 +98,45 @@ def test_nested_fields_of_parquet_read_as_those_of_json(tmp_path):
     assert read(tmp_path, files, field="names.en")[0] == ["c", "d", None]
     with pytest.raises(Refused, match=r"fields found are 'turns\.by', 'turns\.say\.en'"):
         read(tmp_path, files)
+
+
+def test_sparks_backslashes_are_named_and_then_read(tmp_path):
+    files = {"a.csv": 'id,text\n1,"say \\"no\\", twice"\n2,C:\\\\a\n3,"\\"a\nb, c\\\\"\n4,"\\""\n'}
+    with pytest.raises(Refused, match=r"line 2: .*data\.quoting=backslash"):
+        read(tmp_path, files)
+    texts = ['say "no", twice', "C:\\\\a", '"a\nb, c\\', '"']
+    assert read(tmp_path, files, quoting="backslash") == (texts, {})
+
+
+@pytest.mark.parametrize("second", ["\ufeffid,text\n2,b\n", '\ufeff"text","id"\nb,2\n'])
+def test_each_of_several_joined_files_is_read_by_its_own_header(tmp_path, second):
+    found = read(tmp_path, {"a.csv": "id,text\n1,a\n" + second})
+    assert found == (["a", "b"], {"rows that repeat the header": 1})
+
+
+@pytest.mark.parametrize("name", ["excel.txt", "a.tab", "a.tsv.1", "part-00000"])
+def test_a_table_under_another_name_is_not_taken_for_prose(tmp_path, name):
+    table = unquoted(["a", "b"])
+    assert read(tmp_path, {name: table.encode("utf-16")}, path="")[0] == ["a", "b"]
+    assert read(tmp_path, {name: table}, format="text")[0] == [table]
+    prose = "Sound, text, pictures\nAll of them\nare media, of a kind.\n"
+    assert read(tmp_path, {name: prose})[0] == [prose]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("pandas.json", '{"text": {"0": "a", "1": "b"}}', "orient='records'"),
+        ("columns.json", '{"text": ["a", "b"]}', "a row of its own"),
+        ("ids.jsonl", '{"text": [1, 2]}', "data=tokens"),
+        ("r.tsv", '"n"\t"text"\n"1"\t5\t"a"\n', "row names"),
+        ("old.feather", b"FEA1\0\0\0\0", "version 1 of Feather"),
+        ("a.jsonl.gz.aa", FORMS["a.jsonl.gz"](["a", "b", "c"])[:20], "join them with `cat`"),
+        ("russian.txt", "Привет, читатель".encode("utf-16-le"), "encoding=utf-16-le"),
+        ("saved.zip", zipped({"d/dataset_dict.json": '{"splits": ["test"]}'}), "Unpack it"),
+    ],
+    ids=["pandas", "columns", "ids", "R", "feather", "pieces", "utf-16", "save_to_disk"],
+)
+def test_a_sound_file_in_another_shape_gets_advice_for_that_shape(tmp_path, name, content, advice):
+    with pytest.raises(Refused, match=advice):
+        read(tmp_path, {name: content})
