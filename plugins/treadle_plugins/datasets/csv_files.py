@@ -106,7 +106,8 @@ def _find_header(source: Iterator[str | None], rows: Rows) -> _Header | None:
         if any(widest) and not widest[0].startswith("sep="):
             above[number] = readings
     if above:
-        raise rows.no_column(max(above[min(above)].values(), key=len))
+        first_line = max(above[min(above)].values(), key=len)
+        raise rows.no_column(first_line)
     if any(line is None or line.strip() for line in source):
         raise Refused(
             f"{rows.where(1)}: the first {_LINES_ABOVE_HEADER} lines are empty. Delete them, so "
