@@ -3,6 +3,7 @@
 Forking spares the codec and the dataset from being pickled: they may be defined in a recipe file.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -81,6 +82,7 @@ def run_tasks(encoder: Encoder, tasks: Sequence[Task], processes: int) -> None:
 def _start_worker(shared: _Shared) -> None:
     global _shared
     _shared = shared
+    gc.freeze()  # Or a collection would visit the parent's objects, and so copy all their pages.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The pool that Rust libraries share would otherwise take every core in every worker.
