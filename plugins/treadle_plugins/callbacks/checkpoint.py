@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -18,6 +18,12 @@ log = logging.getLogger("treadle")
 
 _LASTING = 5
 """For how many steps the loss must stay high before it is worth a warning."""
+
+
+class _Jump(NamedTuple):
+    step: int
+    level: float
+    """Where the loss was before."""
 
 
 @dataclass(kw_only=True)
@@ -65,12 +71,16 @@ class Checkpoint(Callback):
             if not math.isfinite(each.loss):
                 return  # The run ends, and says why.
             self._detector.observe(each.step, each.loss)
-            if (first := self._detector.first) is not None and each.step - first + 1 == _LASTING:
-                self._warn(ctx, f"has jumped from {self._detector.level:.3f} to {each.loss:,.3f}")
+            # A wild loss widens the detector's threshold, so to be over it must come right back.
+            if self._warned_of and each.loss <= self._warned_of.level + self._detector.rise:
+                self._warned_of = None
+            if (jump := self._jump()) and each.step - jump.step + 1 == _LASTING:
+                self._warned_of = jump
+                self._warn(ctx, jump, f"has jumped from {jump.level:.3f} to {each.loss:,.3f}")
 
     def on_end(self, ctx: Context) -> None:
-        if (first := self._detector.first) is not None and first < ctx.step:
-            self._warn(ctx, f"jumped from {self._detector.level:.3f}, and never came back")
+        if (jump := self._jump()) and jump.step < ctx.step:
+            self._warn(ctx, jump, f"jumped from {jump.level:.3f}, and never came back")
         self._request(ctx)
 
     def on_checkpoint(self, ctx: Context) -> None:
@@ -90,7 +100,7 @@ class Checkpoint(Callback):
 
     def needs_checkpoint_by(self) -> int | None:
         # A step's loss is that of the weights from the step before, which may be the bad ones.
-        return None if self._detector.first is None else self._detector.first - 2
+        return jump.step - 2 if (jump := self._jump()) else None
 
     def checkpoints_held(self, plan: Plan) -> int:
         if self.keep_last is None:
@@ -98,10 +108,12 @@ class Checkpoint(Callback):
         return max(1, self.keep_last) + self.keep_best + 1  # One is written before another goes.
 
     def state_dict(self) -> dict[str, Any]:
-        return self._detector.state_dict()
+        warned_of = list(self._warned_of) if self._warned_of else None
+        return self._detector.state_dict() | {"warned_of": warned_of}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._detector.load_state_dict(state)
+        self._warned_of = _Jump(*state["warned_of"]) if state.get("warned_of") else None
 
     def check(self, plan: Plan) -> Iterator[Finding]:
         key = plan.key_of(self)
@@ -114,10 +126,21 @@ class Checkpoint(Callback):
             yield Finding("error", f"{key}.metric", problem)
 
     @cached_property
+    def _warned_of(self) -> _Jump | None:
+        """The jump that a warning told of, until the loss is back. There is none at first."""
+        return None
+
+    @cached_property
     def _detector(self) -> SpikeDetector:
         return SpikeDetector()
 
-    def _warn(self, ctx: Context, what: str) -> None:
+    def _jump(self) -> _Jump | None:
+        """The earliest one from which the loss has not come back."""
+        if self._warned_of or self._detector.first is None:
+            return self._warned_of
+        return _Jump(self._detector.first, self._detector.level)
+
+    def _warn(self, ctx: Context, jump: _Jump, what: str) -> None:
         step = self.needs_checkpoint_by()
         others = (c for c in ctx.plan.callbacks.values() if c is not self)
         if not ctx.is_main or step is None or any(isinstance(c, Spikes) for c in others):
@@ -126,7 +149,7 @@ class Checkpoint(Callback):
         if (kept := _newest_by(ctx, step)) and kept.step <= step:
             branching = ctx.plan.config.branching(kept.step)
             advice += f". Step {kept.step} is kept: to go on from there, also add {branching}"
-        log.warning(f"At step {self._detector.first} the loss {what}. {advice}")
+        log.warning(f"At step {jump.step} the loss {what}. {advice}")
 
     def _request(self, ctx: Context) -> None:
         self._saved_at = time.monotonic()

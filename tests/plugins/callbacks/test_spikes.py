@@ -4,6 +4,7 @@ import json
 import random
 import shlex
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import faulty
 import tiny
 from treadle import Config, Failed, RunFolder, Samples, Train, conf
 from treadle.testing import run
+from treadle_plugins.callbacks import Checkpoint
 from treadle_plugins.callbacks.spike_detector import SpikeDetector
 from treadle_plugins.datasets import Synthetic
 from treadle_tools.conformance.ranks import run_job
@@ -122,6 +124,20 @@ def test_without_it_a_run_warns_and_keeps_a_healthy_checkpoint():
     log = folder.log(0).read_text()
     assert "At step 60 the loss has jumped from" in log and "never came back" in log
     assert f"run.parent={folder.path}:58" in log
+
+
+def test_the_healthy_checkpoint_is_kept_until_the_loss_is_back_where_it_was():
+    ctx = SimpleNamespace(is_main=False, plan=SimpleNamespace(callbacks={}))
+    # The noise is so wide that the detector no longer calls 5.0 high.
+    losses = [3.2, 3.6] * 10 + [12.0] * 5 + [5.0, 12.0, 5.0, 3.5]
+    state, needed = Checkpoint().state_dict(), []
+    for step, loss in enumerate(losses, 1):
+        resumed = Checkpoint()
+        resumed.load_state_dict(json.loads(json.dumps(state)))
+        resumed.on_losses(ctx, [SimpleNamespace(step=step, loss=loss)])
+        state = resumed.state_dict()
+        needed.append(resumed.needs_checkpoint_by())
+    assert needed == [None] * 20 + [19] * 8 + [None]
 
 
 def test_the_advice_after_a_divergence_works_with_a_named_folder(tmp_path):
