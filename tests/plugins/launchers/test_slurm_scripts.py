@@ -68,3 +68,12 @@ def test_a_busy_controller_does_not_end_the_requeues(script, tmp_path, status, r
     assert (programs / "scontrol.said").exists() == requeues
     # Without --cpus-per-task from sbatch, srun must not bind the task to one CPU.
     assert (programs / "srun.said").read_text().startswith("--export=ALL ")
+
+
+def test_a_container_mounts_what_file_urls_name(script, site, tmp_path):
+    corpus, remote = site.overrides[0].partition("=")[2], tmp_path / "slow-disk" / "first"
+    urls = [f"data.paths=file://{corpus}", f"run.remote=file://{remote}"]
+    text = script("launcher.image=t.sqsh", *urls).read_text()
+    mounts = re.search(r"--container-mounts=(\S+)", text)[1].split(",")
+    assert {f"{corpus}:{corpus}", f"{remote}:{remote}"} <= set(mounts)
+    assert remote.is_dir()

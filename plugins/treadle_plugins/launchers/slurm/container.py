@@ -23,7 +23,8 @@ def inputs_of(config: Config) -> dict[str, Path]:
         if slot not in ("launcher", "run"):
             found |= dict(_paths_in(slot, settings))
     if parent := config.run.parent:
-        found |= dict(_paths_in("run.parent", re.sub(r":\w+$", "", str(parent))))
+        run = re.sub(r"(/checkpoints/step-\d+/?|:\w+)$", "", str(parent))
+        found |= dict(_paths_in("run.parent", run))
     from huggingface_hub import constants
 
     for name in HUB_FOLDERS:
@@ -31,6 +32,12 @@ def inputs_of(config: Config) -> dict[str, Path]:
         if folder.is_dir():
             found[name] = folder.absolute()
     return found
+
+
+def remote_folder(config: Config) -> Path | None:
+    """Where a `file://` remote lies. Unless that is mounted, the copy ends with the container."""
+    remote = config.run.remote or ""
+    return Path(remote.removeprefix("file://")) if remote.startswith("file:///") else None
 
 
 def options(image: str, shared: Mapping[str, Path], given: Sequence[str]) -> list[str]:
@@ -54,11 +61,12 @@ def options(image: str, shared: Mapping[str, Path], given: Sequence[str]) -> lis
 
 
 def _paths_in(key: str, value: object) -> Iterator[tuple[str, Path]]:
-    """A config holds every local path as an absolute one."""
+    """A config holds every local path as an absolute one, or as a `file://` URL."""
     if isinstance(value, Mapping | list | tuple):
         for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _paths_in(f"{key}.{name}", child)
-    elif isinstance(value, str) and value.startswith("/"):
+    elif isinstance(value, str) and value.startswith(("/", "file:///")):
+        value = value.removeprefix("file://")
         path = Path(value)
         if not os.path.exists(path):  # noqa: PTH110  (It is false, not an error, for long text.)
             # A pattern stands for files in a folder, and so does the prefix of a .bin and an .idx.

@@ -132,6 +132,8 @@ class Slurm(Launcher):
             job.refuse_if_running()
             job.record()
             job.config.cache.mkdir(parents=True, exist_ok=True)
+            if self.image and (remote := container.remote_folder(job.config)):
+                remote.mkdir(parents=True, exist_ok=True)  # Only what exists can be mounted.
             (home := job.folder.path / "slurm").mkdir(exist_ok=True)
             paths = [home / f"{_word(script.name)}.sbatch" for script in scripts]
             for path, text in zip(paths, texts, strict=True):
@@ -201,6 +203,8 @@ class Slurm(Launcher):
         shared = {"run.dir": run, "run.cache": job.config.cache}
         if self.image:
             shared |= container.inputs_of(job.config)
+            if remote := container.remote_folder(job.config):
+                shared["run.remote"] = remote
 
         def script(name: str, stage: str, needs: _Needs) -> Script:
             return self._script(name, needs, job.folder.logs, shared, [*_TASK, stage, str(run)])
