@@ -48,7 +48,7 @@ class RunCopy(RunFolder):
             return retried(lambda: self._download_checkpoint(which, metric, mode, prefix))
 
     def _download_description(self) -> None:
-        if MANIFEST not in self.storage.entries():
+        if not {MANIFEST, "config.yaml"} <= set(self.storage.entries()):
             raise Refused(
                 f"{self.storage.key}: there is no run at {self.storage.url}. Give the URL that was "
                 "its run.remote."
@@ -66,7 +66,8 @@ class RunCopy(RunFolder):
         try:
             chosen = choices.select(which, metric, mode)
         except Refused as error:
-            raise Refused(str(error).replace(str(self.path), self.storage.url)) from None
+            problem = str(error).replace(str(self.path), self.storage.url)
+            raise Refused(f"{self.storage.key}: {problem}") from None
         if prefix is None:
             return chosen
         by_step = {remote.step: remote for remote in listed}

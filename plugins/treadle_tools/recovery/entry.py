@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from treadle.config.resolved import Config
 from treadle.errors import Refused
@@ -18,6 +19,8 @@ __all__ = ["mirrored", "parent", "recover"]
 
 def recover(config: Config) -> None:
     folder = RunFolder(config.dir)
+    if config.run.remote:
+        _refuse_an_overlap(config.run.remote, folder)
     if _is_in_use(folder, wait=bool(config.run.remote)):
         return
     repair(folder, config)
@@ -28,6 +31,18 @@ def recover(config: Config) -> None:
         # No stage is left to run, so nothing else would complete an upload that failed.
         with lease.hold(folder.path) as held, mirrored(config, held):
             pass
+
+
+def _refuse_an_overlap(url: str, folder: RunFolder) -> None:
+    """A mirror in the run folder is lost with it, and would copy its own copies."""
+    if not url.startswith("file:///"):
+        return
+    remote, local = Path(url.removeprefix("file://")).resolve(), folder.path.resolve()
+    if remote.is_relative_to(local) or local.is_relative_to(remote):
+        raise Refused(
+            f"run.remote: {url} overlaps the run's own folder, {folder.path}. The copy needs a "
+            "folder of its own, best on another disk."
+        )
 
 
 def _is_in_use(folder: RunFolder, wait: bool) -> bool:

@@ -75,6 +75,12 @@ class Storage:
                 f"{key}: {url} is a web address, where files can't be listed or written. For an "
                 "S3 server, write s3://BUCKET/NAME and put its address in AWS_ENDPOINT_URL."
             )
+        if scheme == "file" and not url.startswith("file:///"):
+            # fsspec would take it for a folder in the working directory, on the disk at risk.
+            raise Refused(
+                f"{key}: {url} has two slashes after file:, and needs three and the folder's "
+                "whole path, as in file:///mnt/disk/NAME."
+            )
         if scheme in _EXTRAS:
             import_extra(*_EXTRAS[scheme], f"{key}: {url}")
         self._is_object_store = scheme in _OBJECT_STORES

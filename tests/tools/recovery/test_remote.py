@@ -152,3 +152,18 @@ def test_the_advice_to_branch_works_from_a_remote_parent(s3, finished, run):
     forked.finish(*command, *advice, f"run.dir={run.path}")
     assert tiny.series(run, "train/loss") == tiny.series(parent, "train/loss")[-2:]
     assert s3.steps(f"{url}-2") == [12]
+
+
+def test_a_mounted_remote_needs_a_whole_path_of_its_own(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "needs three" in train_here(run, "run.remote=file://mnt/first", expect=2)
+    for place in (run.path, run.path / "copy", run.path.parent):
+        assert "overlaps" in train_here(run, f"run.remote=file://{place}", expect=2)
+    assert not run.path.exists() and not (tmp_path / "mnt").exists()
+
+
+def test_the_url_of_a_checkpoint_is_not_taken_for_a_run(tmp_path):
+    (checkpoint := tmp_path / "checkpoints" / "step-00000002").mkdir(parents=True)
+    (checkpoint / "manifest.json").write_text("{}")
+    said = treadle("export", f"file://{checkpoint}", tmp_path / "out", expect=2).err
+    assert "Give the URL that was its run.remote" in said
