@@ -31,7 +31,7 @@ _ADVICE = {
     "vocab_file merge_file": "tokenizer=hf with tokenizer.path",
     "reset_attention_mask reset_position_ids": "objective.mask_documents",
     "mlm_probability": "objective.rate",
-    "devices": "launcher.devices",
+    "devices gpus num_gpus nproc_per_node": "launcher.devices",
     "num_nodes": "launcher.nodes",
     "tensor_model_parallel_size sequence_parallel": "strategy.tp",
     "context_parallel_size": "strategy.cp",

@@ -29,6 +29,9 @@ State = Literal["created", "running", "stopped", "failed", "done"]
 class RunFolder:
     path: Path
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path))  # A notebook gives text.
+
     def config(self) -> Config:
         from treadle.config.resolved import Config
 

@@ -52,6 +52,11 @@ def merge(
     labels = [label for model in models for label in _expanded(model)]
     shares = _shares(weights, len(labels))
     if len(labels) == 1 and add is None:
+        if labels != models:
+            raise Refused(
+                f"There is nothing to merge: the run has kept only {labels[0]}. To keep more, "
+                "train with callbacks.checkpoint.every and callbacks.checkpoint.keep_last."
+            )
         raise Refused("There is nothing to merge. Name another model, or --add and --subtract.")
     from treadle_plugins.formats.merging import Merge
 

@@ -36,7 +36,9 @@ def run_stages(job: Job, start: Start, restarts: int, only: Collection[str] | No
 def run_alone(job: Job, stage: str) -> int:
     """Run a stage that is one process. The caller holds the run."""
     if status := run_ranks(job.command(stage), 1, job.environment()).status:
-        job.mark_failed(f"The {stage} stage ended with status {status}.")
+        message = f"The {stage} stage ended with status {status}."
+        log.error(f"{message} The same command tries it again, and repeats no finished stage.")
+        job.mark_failed(message)
     return status
 
 

@@ -26,7 +26,25 @@ def folder_of(model: ModelLike) -> RunFolder:
         return RunCopy.of(model, "RUN").refresh()
     if isinstance(model, RunCopy):
         return model
-    return run_folder(model.path if isinstance(model, RunFolder) else Path(model))
+    path = model.path if isinstance(model, RunFolder) else Path(model)
+    _refuse_checkpoint(path)
+    return run_folder(path)
+
+
+def _refuse_checkpoint(path: Path) -> None:
+    """Other tools take a checkpoint's folder, and `run.parent` takes RUN:STEP."""
+    if path.parent.name == "checkpoints" and (step := re.fullmatch(r"step-(\d+)", path.name)):
+        run, which = path.parent.parent, str(int(step[1]))
+    elif ":" in path.name and not path.exists():
+        name, _, which = path.name.rpartition(":")
+        run = path.parent / name
+    else:
+        return
+    if RunFolder(run).exists():
+        raise Refused(
+            f"{path} is a checkpoint. Name its run: `{run} --checkpoint {which}`, "
+            f"or `{run}:{which}` for `treadle merge`."
+        )
 
 
 def open_model(model: ModelLike, checkpoint: str | int, overrides: Sequence[str] = ()) -> Trained:

@@ -49,6 +49,8 @@ def generate(
     `on_text` is given the sample's index and each piece of its text, as soon as that is drawn.
     """
     begin_call()
+    if not isinstance(prompt, str):
+        raise Refused(f"--prompt: {prompt!r:.40} is not one text. Make a call for each prompt.")
     if prompt != prompt.encode(errors="replace").decode():
         raise Refused("--prompt: it is not valid UTF-8.")
     if samples < 1:

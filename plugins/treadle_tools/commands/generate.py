@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Annotated
 
 import typer
 
+from treadle.errors import Refused
 from treadle_tools.commands.arguments import CheckpointOption, JsonOption, ModelArgument, print_json
 from treadle_tools.inference.terminal import inert
 
@@ -32,6 +34,9 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Continue a prompt with a model."""
+    for word in overrides or ():
+        if "=" not in word and not word.startswith("~"):
+            raise Refused(f"To continue a text, give it as an option: --prompt {shlex.quote(word)}")
     from treadle_tools.api.generate import generate
 
     begun: set[int] = set()

@@ -110,8 +110,10 @@ def test_a_bad_stage_is_refused_before_training(stage, words, tmp_path):
 
 def test_stages_run_in_order_and_only_a_failed_one_again(site, tmp_path):
     command = f"treadle train {tiny.FILE} {STAGES} run.dir=run"
-    script = f"touch fail; if {command}; then exit 1; fi; rm fail; {command}; {command}"
+    script = f"touch fail; if {command} 2>said; then exit 1; fi; rm fail; {command}; {command}"
     shell().must(script, tmp_path, site)
+    last = (tmp_path / "said").read_text().splitlines()[-1]
+    assert "The flaky stage ended with status 1. The same command tries it again" in last
     assert (tmp_path / "notes").read_text().splitlines() == [
         "Note ['train']",
         "Flaky ['train', 'note']",

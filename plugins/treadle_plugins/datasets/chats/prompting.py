@@ -13,7 +13,11 @@ class Prompter:
                 "with `treadle generate`, or tune it first with data=chat."
             )
         definition = codec.definition
-        encoder = ChatEncoder(definition.config["chat_template"], definition)
+        try:
+            encoder = ChatEncoder(definition.config["chat_template"], definition)
+            stops = encoder.stops
+        except Refused as error:  # It names `data.template`, which `treadle chat` doesn't take.
+            raise Refused(f"This model can't chat: {error.reason}") from None
         self.prompt = encoder.prompt
-        self.stops = [definition.ids[token] for token in encoder.stops]
+        self.stops = [definition.ids[token] for token in stops]
         """The ids with which a reply ends."""
