@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from treadle.config.resolved import Config
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
-from treadle.store.checkpoints.catalog import SavedCheckpoint, parent_checkpoint
+from treadle.store.checkpoints.catalog import Damaged, SavedCheckpoint, parent_checkpoint
 from treadle.store.folder import RunFolder
 from treadle_tools.recovery.copies import RunCopy
 from treadle_tools.recovery.holding import hold
@@ -92,7 +93,8 @@ class Trained:
         network = self.plan.network
         is_own = not self.is_start
         if self.checkpoint and is_own:
-            given = origin.saved_weights(self.plan, self.checkpoint)
+            with _advising_another_checkpoint():
+                given = origin.saved_weights(self.plan, self.checkpoint)
         elif self.checkpoint:
             self.checkpoint.verify(prefix="model-")
             given = origin.starting_weights(self.plan, self.checkpoint)
@@ -130,12 +132,22 @@ def _overridden(config: Config, overrides: Sequence[str]) -> Config:
     return config.override(overrides) if overrides else config
 
 
+@contextlib.contextmanager
+def _advising_another_checkpoint() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        advice = "Restore it, or give --checkpoint STEP for another in the run's checkpoints/."
+        raise Damaged(f"{error} {advice}") from None
+
+
 def _select(folder: RunFolder, which: str) -> SavedCheckpoint:
     """`best` is by the metric for which the run kept its checkpoints."""
     keeper = retention(folder.config())
     choice = (which, keeper.get("metric", "val/loss"), keeper.get("mode", "min"))
     if isinstance(folder, RunCopy):
-        return folder.checkpoint(*choice, prefix="model-")
+        with _advising_another_checkpoint():
+            return folder.checkpoint(*choice, prefix="model-")
     if folder.is_held():
         return hold(lambda: folder.checkpoints.select(*choice))
     return folder.checkpoints.select(*choice)

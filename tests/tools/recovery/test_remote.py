@@ -167,3 +167,12 @@ def test_the_url_of_a_checkpoint_is_not_taken_for_a_run(tmp_path):
     (checkpoint / "manifest.json").write_text("{}")
     said = treadle("export", f"file://{checkpoint}", tmp_path / "out", expect=2).err
     assert "Give the URL that was its run.remote" in said
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_the_advice_for_exporting_a_damaged_checkpoint_works(finished, tmp_path, scheme):
+    copy = shutil.copytree(finished[0].path, tmp_path / "copy")
+    next(copy.glob("checkpoints/step-00000012/model-*")).write_bytes(b"cut")
+    command = ("export", f"{scheme}{copy}", tmp_path / "out")
+    assert "give --checkpoint STEP" in treadle(*command, expect=2).err
+    treadle(*command, "--checkpoint", "10", expect=0)
