@@ -18,6 +18,7 @@ from chats import say
 from treadle import Config, Job, Refused
 from treadle_plugins.datasets import Chat, Pairs
 from treadle_plugins.datasets.chats.bins import Bins
+from treadle_tools.commands.train import _can_chat
 
 ALL = {"split": (1, 0)}
 TOOLS = [{"type": "function", "function": {"name": "area", "parameters": {"unit": "µm <b>"}}}]
@@ -99,6 +100,7 @@ def test_markers_typed_in_a_message_stay_text(tmp_path):
         ({"instruction": "Add", "input": "1, 2", "output": "3"}, {}),
         ({"instruction": "Add\n\n1, 2", "input": "", "output": 3}, {}),
         ({"prompt": PLAIN["messages"][:1], "completion": PLAIN["messages"][1:]}, {}),
+        ({"instruction": "Add", "context": "1, 2", "response": "3"}, {}),
         ({"Q": "Add\n\n1, 2", "A": "3"}, {"prompt": "q", "reply": "a"}),
         ({"talk": PLAIN["messages"]}, {"reply": "talk"}),
         (
@@ -132,6 +134,22 @@ def test_every_format_gives_the_same_tool_chats(tmp_path):
     assert chats.stored(Chat(path=str(tmp_path / "hub"), **ALL), tmp_path) == expected
 
 
+def test_blank_rows_of_a_spreadsheet_are_skipped_but_half_filled_ones_refused(tmp_path):
+    (sheet := tmp_path / "sheet.csv").write_text('Q,A\n,\n"Add\n\n1, 2",3\n, \n')
+    dataset = Chat(paths=[str(sheet)], prompt="Q", reply="A", **ALL)
+    assert chats.stored(dataset, tmp_path) == stored(tmp_path, [PLAIN])
+    sheet.write_text("Q,A\nWhy?,\n")
+    with pytest.raises(Refused, match=r"line 2: the reply in 'A' is blank\. Fill it in"):
+        chats.stored(dataset, tmp_path)
+
+
+def test_an_alpaca_pair_keeps_its_input_and_history(tmp_path):
+    sides = {"chosen": "3", "rejected": "4"}
+    alpaca = {"instruction": "Add", "input": "1, 2", "history": '[["a", "b"]]', **sides}
+    spelled = {"prompt": [say("user", "a"), say("assistant", "b"), PLAIN["messages"][0]], **sides}
+    assert stored(tmp_path, [alpaca], Pairs) == stored(tmp_path, [spelled], Pairs)
+
+
 REFUSES_SYSTEM = "{{ raise_exception('No system!') if messages[0].role == 'system' }}" + chats.TURNS
 
 
@@ -152,6 +170,8 @@ REFUSES_SYSTEM = "{{ raise_exception('No system!') if messages[0].role == 'syste
         ),
         ({"messages": [say("user", "\ud800"), say("assistant", "b")]}, None, "surrogate"),
         ({"text": "a"}, None, "data.prompt=NAME"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, None, "data=pairs objective=dpo"),
+        ({"prompt": str(PLAIN["messages"][:1]), "reply": "b"}, None, "expected JSON"),
         ({**PLAIN, "system": "Hi"}, REFUSES_SYSTEM, "refuses this chat: 'No system!'"),
         (WITH_TOOLS, chats.MOVES_SYSTEM, "leaves out the call"),
     ],
@@ -177,6 +197,10 @@ def test_a_bad_row_is_refused_with_its_place_or_counted(row, template, fault, tm
 def test_a_template_that_cannot_work_is_refused(template, fault, tmp_path):
     with pytest.raises(Refused, match=f"data.template: .*{fault}"):
         stored(tmp_path, [PLAIN], template=template)
+
+
+def test_only_a_model_with_a_template_is_offered_for_chat():
+    assert _can_chat(chats.codec_with()) and not _can_chat(chats.codec_with(None))
 
 
 def test_the_date_is_pinned(tmp_path):
@@ -246,7 +270,7 @@ def test_overlong_chats_are_counted_and_keep_a_target(tmp_path):
 def test_text_warns_of_rendered_chats(prepare, tmp_path):
     rendered = [{"text": f"<|im_start|>user\n{number}<|im_end|>"} for number in range(20)]
     (found,) = findings(tmp_path, rendered, "data=text", prepare=prepare)
-    assert found.startswith("warning") and found.endswith("data=chat")
+    assert found.startswith("warning") and "and then use data=chat." in found
     assert findings(tmp_path, [{"text": "a | b <c>"}], "data=text", prepare=prepare) == []
 
 

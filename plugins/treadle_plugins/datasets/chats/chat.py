@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from treadle.data import Arrays
 from treadle_plugins.datasets.chats.messages import (
+    ALPACA_FIELDS,
     MESSAGE_FIELDS,
-    BadChat,
     Conversation,
     Message,
     cell,
@@ -17,6 +17,7 @@ from treadle_plugins.datasets.chats.messages import (
     message_list,
     missing,
     turns,
+    usual_prompt,
 )
 from treadle_plugins.datasets.chats.packing import through_last_target
 from treadle_plugins.datasets.chats.templated import Templated
@@ -25,7 +26,7 @@ from treadle_plugins.datasets.rows import Record
 if TYPE_CHECKING:
     from treadle_plugins.datasets.chats.encoding import ChatEncoder
 
-_PROMPT_FIELDS = ("prompt", "instruction", "input")
+_PROMPT_FIELDS = ("prompt", "input")
 _REPLY_FIELDS = ("reply", "completion", "response", "output")
 
 
@@ -48,7 +49,8 @@ class Chat(Templated):
 
     def _fields(self) -> tuple[str, ...]:
         named = tuple(name for name in (self.prompt, self.reply) if name)
-        return (*named, *MESSAGE_FIELDS, *_PROMPT_FIELDS, *_REPLY_FIELDS, "history")
+        usual = (*MESSAGE_FIELDS, *_PROMPT_FIELDS, *_REPLY_FIELDS, *ALPACA_FIELDS)
+        return tuple(dict.fromkeys((*named, *usual)))
 
     def _settings(self) -> list[Any]:
         return [self.prompt, self.reply, self.train_on]
@@ -61,13 +63,20 @@ class Chat(Templated):
             return message_list(row.value)
         if not (self.prompt or self.reply) and (whole := first_cell(row, MESSAGE_FIELDS)):
             return message_list(whole)
-        prompt = turns(cell(row, self.prompt), "user") if self.prompt else _usual_prompt(row)
+        if self.prompt:
+            prompt = turns(cell(row, self.prompt), "user")
+        else:
+            prompt = usual_prompt(row, _PROMPT_FIELDS)
         reply = turns(first_cell(row, (self.reply,) if self.reply else _REPLY_FIELDS), "assistant")
         if not prompt and len(reply) < 2:
-            wanted = f"prompt in '{self.prompt}'" if self.prompt else "list of messages or prompt"
-            raise missing(row, wanted, self._advice)
+            if self.prompt:
+                raise missing(row, "prompt", self.prompt, self._advice)
+            raise missing(row, "list of messages or prompt", None, self._advice)
         if not reply:
-            raise missing(row, f"reply in '{self.reply}'" if self.reply else "reply", self._advice)
+            if self.reply is None and cell(row, "chosen") and cell(row, "rejected"):
+                fix = "Train on them with data=pairs objective=dpo, add data.reply=chosen"
+                raise missing(row, "reply", None, f"These are pairs. {fix}")
+            raise missing(row, "reply", self.reply, self._advice)
         return prompt + reply
 
     def _encode(self, encoder: ChatEncoder, conversations: list[Conversation]) -> Arrays:
@@ -75,17 +84,3 @@ class Chat(Templated):
 
     def _cut(self, record: Arrays, room: int) -> Arrays | None:
         return through_last_target(record, 0, room)
-
-
-def _usual_prompt(row: Record) -> list[Message]:
-    """Alpaca's instruction and input after any earlier exchanges, or else the `prompt` column."""
-    instruction, given = cell(row, "instruction"), cell(row, "input")
-    if instruction is None:
-        return turns(first_cell(row, _PROMPT_FIELDS), "user")
-    messages = []
-    for exchange in cell(row, "history") or ():
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            fault = f"the history holds {exchange!r:.60}, and not a question with its answer"
-            raise BadChat(fault, "chats with a malformed message")
-        messages += turns(exchange[0], "user") + turns(exchange[1], "assistant")
-    return messages + turns(instruction if given is None else f"{instruction}\n\n{given}", "user")

@@ -1,14 +1,16 @@
 """Turns the shapes in which chats are saved into the messages that chat templates take."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from treadle_plugins.datasets.rows import Record, listed
+from treadle_plugins.datasets.rows import Record, listed, matching
 
 Message: TypeAlias = dict[str, Any]
 
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
+ALPACA_FIELDS = ("instruction", "input", "context", "history")
 SHARED_FIELDS = ("system", "tools")
 
 _ROLES = {
@@ -18,6 +20,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), "tool"),
 }
 _MALFORMED = "chats with a malformed message"
+_PYTHON_MESSAGES = re.compile(r"\[\{(?=.*'(role|from)': ')(?=.*'(content|value)': )", re.DOTALL)
+"""A list of messages as Python prints it, which is how pandas writes one into a CSV cell."""
 
 
 class BadChat(Exception):
@@ -63,10 +67,37 @@ def first_cell(row: Record, fields: tuple[str, ...]) -> Any:
     return next((value for field in fields if (value := cell(row, field)) is not None), None)
 
 
-def missing(row: Record, wanted: str, fix: str) -> BadChat:
-    found = listed(row.value if isinstance(row.value, dict) else ())
-    fault = f"there is no {wanted}, or it is blank; the fields found are {found}"
+def is_blank(row: Record) -> bool:
+    """Whether a row has cells and all are empty, as spreadsheets leave below a table."""
+    if not isinstance(row.value, dict) or row.value.keys() <= set(SHARED_FIELDS):
+        return False
+    return all(cell(row, field) is None for field in row.value)
+
+
+def missing(row: Record, wanted: str, column: str | None, fix: str) -> BadChat:
+    """The error for a row without its prompt or reply. `column` is where it should be, if known."""
+    names = row.value if isinstance(row.value, dict) else ()
+    if column and matching(column, names):
+        return BadChat(f"the {wanted} in '{column}' is blank", "incomplete rows", "Fill it in")
+    if column:
+        wanted += f" in '{column}'"
+    fault = f"there is no {wanted}, or it is blank; the fields found are {listed(names)}"
     return BadChat(fault, "incomplete rows", fix)
+
+
+def usual_prompt(row: Record, fields: tuple[str, ...]) -> list[Message]:
+    """Alpaca's instruction and input after any earlier exchanges, or else the first of `fields`."""
+    if (instruction := cell(row, "instruction")) is None:
+        return turns(first_cell(row, fields), "user")
+    messages = []
+    history = _parsed(cell(row, "history"), "the history") or []
+    for exchange in history if isinstance(history, list) else [history]:
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            fault = f"the history holds {exchange!r:.60}, and not a question with its answer"
+            raise BadChat(fault, _MALFORMED)
+        messages += turns(exchange[0], "user") + turns(exchange[1], "assistant")
+    given = first_cell(row, ("input", "context"))  # Dolly calls it the context.
+    return messages + turns(instruction if given is None else f"{instruction}\n\n{given}", "user")
 
 
 def conversation(row: Record, messages: list[Message], first_target: int = 0) -> Conversation:
@@ -98,20 +129,20 @@ def message_list(value: Any) -> list[Message]:
 def turns(value: Any, role: str) -> list[Message]:
     """The messages in a column that holds either messages, or the text of one with this role."""
     if isinstance(value, str) and _spells_messages(value):
-        value = json.loads(value)
+        value = _parsed(value, "the list of messages")
     if isinstance(value, list | dict):
         return message_list(value if isinstance(value, list) else [value])
     return [] if value is None else [{"role": role, "content": _text(value)}]
 
 
 def _spells_messages(text: str) -> bool:
-    """Whether a cell is a list of messages as JSON, which is how CSV has to hold one."""
+    """Whether a cell of text is meant as a list of messages, which is how CSV has to hold one."""
     if not text.startswith("["):
         return False
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
-        return False
+        return bool(_PYTHON_MESSAGES.match(text))
     shapes = ({"role", "content"}, {"from", "value"})
     return bool(value) and all(
         isinstance(each, dict) and any(keys <= each.keys() for keys in shapes) for each in value
@@ -174,7 +205,8 @@ def _parsed(value: Any, what: str) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError):
         fault = f"expected JSON for {what} but found {value!r:.60}"
-        raise BadChat(fault, _MALFORMED, "Write it as JSON, with double quotes") from None
+        fix = "Write it as JSON, with double quotes (from pandas, save the table with to_json"
+        raise BadChat(fault, _MALFORMED, f"{fix}(orient='records', lines=True))") from None
 
 
 def _without_nulls(value: Any) -> Any:

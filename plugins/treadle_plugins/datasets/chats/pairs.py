@@ -11,6 +11,7 @@ import numpy as np
 from treadle import Finding
 from treadle.data import Arrays
 from treadle_plugins.datasets.chats.messages import (
+    ALPACA_FIELDS,
     MESSAGE_FIELDS,
     BadChat,
     Conversation,
@@ -20,6 +21,7 @@ from treadle_plugins.datasets.chats.messages import (
     first_cell,
     missing,
     turns,
+    usual_prompt,
 )
 from treadle_plugins.datasets.chats.packing import through_last_target
 from treadle_plugins.datasets.chats.templated import OverlongRule, Templated
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from treadle import Plan
     from treadle_plugins.datasets.chats.encoding import ChatEncoder
 
-_PROMPT_FIELDS = ("prompt", *MESSAGE_FIELDS, "question", "instruction", "input")
+_PROMPT_FIELDS = ("prompt", *MESSAGE_FIELDS, "question")
 _EQUAL = ("the chosen and the rejected reply are the same", "pairs with equal sides")
 
 
@@ -56,7 +58,8 @@ class Pairs(Templated):
     _advice = "Name the columns with data.prompt=NAME data.chosen=NAME data.rejected=NAME"
 
     def _fields(self) -> tuple[str, ...]:
-        return (self.chosen, self.rejected, *((self.prompt,) if self.prompt else _PROMPT_FIELDS))
+        prompts = (self.prompt,) if self.prompt else (*_PROMPT_FIELDS, *ALPACA_FIELDS)
+        return (self.chosen, self.rejected, *prompts)
 
     def _settings(self) -> list[Any]:
         return [self.prompt, self.chosen, self.rejected]
@@ -81,12 +84,14 @@ class Pairs(Templated):
 
     def _side(self, row: Record, field: str) -> list[Message]:
         if not (messages := turns(cell(row, field), "assistant")):
-            raise missing(row, f"reply in '{field}'", self._advice)
+            raise missing(row, "reply", field, self._advice)
         if messages[0]["role"] != "assistant":  # It is a whole chat, with the prompt.
             return messages
-        prompt = first_cell(row, (self.prompt,) if self.prompt else _PROMPT_FIELDS)
-        if not (before := turns(prompt, "user")):
-            raise missing(row, "prompt", self._advice)
+        before = turns(first_cell(row, (self.prompt,) if self.prompt else _PROMPT_FIELDS), "user")
+        if not before and not self.prompt:
+            before = usual_prompt(row, ("input",))
+        if not before:
+            raise missing(row, "prompt", self.prompt, self._advice)
         return before + messages
 
     def _encode(self, encoder: ChatEncoder, conversations: list[Conversation]) -> Arrays:

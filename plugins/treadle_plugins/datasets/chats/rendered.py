@@ -43,6 +43,6 @@ class RenderedChats:
             message = (
                 f"its documents look like rendered chats. Here markers such as {found.group()} "
                 "are plain text, so the model won't learn to take turns from them. Save the chats "
-                "as lists of messages instead."
+                f"as lists of messages instead, and then use {key}=chat."
             )
-            yield Finding("warning", key, message, f"{key}=chat")
+            yield Finding("warning", key, message)

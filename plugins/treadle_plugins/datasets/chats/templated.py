@@ -29,7 +29,7 @@ from treadle import (
 )
 from treadle.data import SPLITS, Arrays, Part, Record, RecordDataset, Skipped
 from treadle_plugins.datasets import rows
-from treadle_plugins.datasets.chats.messages import SHARED_FIELDS, BadChat, Conversation
+from treadle_plugins.datasets.chats.messages import SHARED_FIELDS, BadChat, Conversation, is_blank
 from treadle_plugins.datasets.chats.packing import Overlong, PackedRecords, Packing, fitted_lengths
 from treadle_plugins.datasets.corpus import Corpus
 from treadle_plugins.datasets.decoding import Encodings
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 OverlongRule: TypeAlias = Literal["cut", "drop", "refuse"]
 
-_VERSION = 1  # Raise it when the same row would give other messages.
+_VERSION = 2  # Raise it when the same row would give other messages.
 _PREVIEWED = 1000
 """How many rows are tried before the data is prepared."""
 
@@ -117,6 +117,9 @@ class Templated(RecordDataset):
 
     def _records(self, row: rows.Record) -> Iterator[Record | Skipped]:
         """Every row of every source passes through here."""
+        if is_blank(row):
+            yield Skipped("blank rows")
+            return
         try:
             conversations = self._conversations(row)
         except BadChat as error:
