@@ -20,6 +20,7 @@ from treadle_tools.commands.arguments import (
 )
 
 if TYPE_CHECKING:
+    from treadle import Codec
     from treadle.job.job import Job
 
 app = typer.Typer()
@@ -45,6 +46,16 @@ def train(
     raise typer.Exit(status)
 
 
+def _can_chat(codec: Codec | None) -> bool:
+    from treadle import Refused, tools
+
+    try:
+        tools.load("prompter")(codec)
+    except Refused:
+        return False
+    return True
+
+
 def _print_ending(job: Job, recipe: str) -> None:
     from treadle_tools.reports.tables import shown_path
 
@@ -61,6 +72,8 @@ def _print_ending(job: Job, recipe: str) -> None:
     if os.path.dirname(program) in os.environ.get("PATH", "").split(os.pathsep):  # noqa: PTH120
         program = "treadle"
     ideas = [["generate", shown, "--prompt", "The"]] if job.plan.objective.causal else []
+    if ideas and _can_chat(job.plan.codec):
+        ideas = [["chat", shown]]
     ideas += [["report", shown]]
     if job.plan.model.exports and "export" not in job.config.run.stages:
         ideas += [["export", shown, "exported"]]

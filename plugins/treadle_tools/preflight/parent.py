@@ -61,6 +61,7 @@ def fits(plan: Plan) -> Iterator[Finding]:
             message = f"{name} is {saved.get(name, 'absent')} there, {list(parameter.shape)} here."
             if changes := _changes(plan, parent, "model", "train.seq_len"):
                 message += f" It had {changes}."
+            message += " Use that run's recipe and model settings, with this run's data."
             yield Finding("error", "run.parent", f"that run has another model: {message}")
             return
     if changes := _changes(plan, parent, "model"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.contracts.component import Finding
 
@@ -58,13 +58,22 @@ def splits(plan: Plan) -> Iterator[Finding]:
         count, about = math.ceil(tokens / plan.train.seq_len), "about "
     else:
         return
-    fix = "data.split=90,10" if "split" in plan.config.tree["data"] else ""
+    fix = _larger_validation_split(plan.config.tree["data"])
     if not count:
         message = "the validation split is empty, so there is no val/loss."
         yield Finding("warning", "data", message, fix)
     elif count < _FEWEST_VALIDATION_SEQUENCES:
         message = f"the validation split has only {about}{count} sequence(s), so val/loss is noisy."
         yield Finding("warning", "data", message, fix)
+
+
+def _larger_validation_split(data: Mapping[str, Any]) -> str:
+    """An override that holds out a tenth, unless the dataset can't or already does."""
+    if "split" not in data:
+        return ""
+    if (shares := data["split"]) and shares[1] * 10 >= sum(shares):
+        return ""
+    return "data.split=90,10"
 
 
 def _estimate(plan: Plan) -> Mapping[str, tuple[float, float, float]]:

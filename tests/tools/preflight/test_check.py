@@ -159,6 +159,11 @@ def test_warnings_and_their_fixes(corpus, when, override, key, words):
         assert not check(*corpus, *when, *override.split(), found[key].fix)[1]
 
 
+def test_a_split_that_is_in_force_is_not_advised(corpus):
+    _, found = check(*corpus, "train.seq_len=4096", "train.global_batch=1", "data.split=90,10")
+    assert not found["data"].fix
+
+
 def test_epochs_are_estimated_and_then_counted(corpus, tmp_path):
     cache = f"run.cache={tmp_path / 'cache'}"
     estimated, _ = check(*corpus, cache, "train.steps=200")
