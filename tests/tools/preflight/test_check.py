@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import cluster_recipe
 import tiny
 from treadle import Config, Hardware, Job, Refused
-from treadle.cli import app
+from treadle.cli import application
 from treadle.console import log
 from treadle_tools.preflight import resources
 
@@ -26,6 +26,7 @@ LLAMA_31_8B = {
 
 
 def invoke(*arguments):
+    app = application("check")
     return CliRunner().invoke(app, ["check", *map(str, arguments)], catch_exceptions=False)
 
 
