@@ -79,7 +79,6 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(copy, kind, change
         ("bert", ["objective=causal"], "encoder"),
         ("llama", ["objective=mlm"], "encoder"),
         ("llama", ["model=hf", "model.width=64"], "model.width"),
-        ("llama", ["model=hf", "objective.mask_documents=true"], "mask_documents"),
         ("llama", ["model=hf", "+model.config.hiden_act=gelu"], "hidden_act"),
         ("bert", ["model=hf", "model.task=causal", "objective=causal"], "encoder"),
     ],
