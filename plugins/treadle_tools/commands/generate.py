@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import sys
 from typing import Annotated
 
 import typer
@@ -45,7 +46,7 @@ def generate(
         if index not in begun:
             print(f"\n---\n{prompt}" if begun else prompt, end="")
             begun.add(index)
-        print(inert(piece), end="", flush=True)
+        print(inert(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
     result = generate(
         run,

@@ -3,6 +3,7 @@
 import io
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 import hf_models
 from commands_here import treadle
 from treadle_plugins.tokenizers.codec import JsonCodec
+from treadle_tools.commands import generate
 from treadle_tools.inference.generation import TextGenerator
 
 TEMPLATE = (
@@ -57,8 +59,12 @@ def test_a_full_context_forgets_the_oldest_turns(chatty, monkeypatch):
 def test_a_model_sends_no_control_codes_to_the_terminal(chatty, monkeypatch):
     monkeypatch.setattr(TextGenerator, "tokens", lambda *_: iter(b"\x1b[2J\ra\n"))
     typed(monkeypatch, "Hi\n")
-    for command in ("chat", "generate"):
-        assert treadle(command, chatty[0]).out == "\\x1b[2J\\x0da\n\n"
+    assert treadle("chat", chatty[0]).out == "\\x1b[2J\\x0da\n\n"
+    assert treadle("generate", chatty[0]).out == "\x1b[2J\ra\n\n"  # A file gets the text itself.
+    monkeypatch.setattr(
+        generate, "sys", SimpleNamespace(stdout=SimpleNamespace(isatty=lambda: True))
+    )
+    assert treadle("generate", chatty[0]).out == "\\x1b[2J\\x0da\n\n"
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox"])
