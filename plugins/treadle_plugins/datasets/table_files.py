@@ -118,8 +118,8 @@ def read_arrow(file: IO[bytes], rows: Rows) -> Iterator[Row]:
             batch = whole.select(sorted(map(names.index, found)))
             batch.validate(full=True)  # Arrow trusts offsets, and would crash on damaged ones.
             step = min(max(len(batch) * BLOCK // max(batch.nbytes, 1), 1), _MOST_ROWS)
-            for start in range(0, len(batch), step):
-                yield from _records(batch.slice(start, step), before + start, rows)
+            for first in range(0, len(batch), step):
+                yield from _records(batch.slice(first, step), before + first, rows)
             before += len(batch)
         if not is_file:
             file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)

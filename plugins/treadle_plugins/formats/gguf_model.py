@@ -114,7 +114,7 @@ def _entries(
 def _with_pairs_adjacent(read: Callable[[], Tensor], head_width: int) -> Tensor:
     """RoPE turns pairs of a head's rows: i and i + half here, 2i and 2i + 1 in llama.cpp."""
     weight = read()
-    halves = weight.unflatten(0, (-1, 2, head_width // 2))
+    halves = weight.reshape(-1, 2, head_width // 2, *weight.shape[1:])
     return halves.transpose(1, 2).reshape(weight.shape)
 
 
