@@ -293,7 +293,7 @@ def test_pairs_in_every_shape_have_targets_only_where_they_differ(tmp_path):
     [
         ("b", "b", "are the same"),
         ("b", " b ", "are the same"),
-        ("b", None, "no reply in 'rejected'"),
+        ("b", None, "the reply in 'rejected' is blank"),
         (PLAIN["messages"], [say("user", "?"), say("assistant", "4")], "differ in message 1"),
     ],
 )

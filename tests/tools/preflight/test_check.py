@@ -243,9 +243,9 @@ def test_a_file_that_is_no_corpus_in_a_folder_of_code_gets_fixes_that_work(corpu
     (folder / "server.js").write_text("let x = 1;\n" * 200)
     mistaken = [corpus[0], f"data.paths={folder}"]
     message = check(*mistaken)[1]["data.paths"].message
-    for fix in ("data.format=text", "data.exclude=NAME"):
+    for fix in ("data.format=text", "data.exclude=package.json"):
         assert fix in message
-        assert "data.paths" not in check(*mistaken, fix.replace("NAME", "package.json"))[1]
+        assert "data.paths" not in check(*mistaken, fix)[1]
 
 
 def test_a_tokenizer_that_cannot_be_extended_is_an_error(llama, tmp_path):
