@@ -143,7 +143,7 @@ def test_the_kit_finds_a_stages_faults(site):
 
 
 def test_the_kit_finds_a_commands_faults():
-    def unreadable(values: RunFolder):
+    def unreadable(values: list[tuple[int, int]]):
         """Has a type that no command line can give."""
 
     def refusing():

@@ -83,9 +83,12 @@ def test_neither_torch_nor_a_plugin_is_imported(command, treadle, tmp_path):
         check=True,
     )
     lines = [line for line in done.stderr.splitlines() if line.startswith("import '")]
-    imported = {line.split("'")[1].partition(".")[0] for line in lines}
+    imported = {line.split("'")[1] for line in lines}
     assert "typer" in imported
-    assert not imported & {"torch", "treadle_plugins", "treadle_recipes", "bad_parts"}
+    assert not imported & {"torch", "treadle_recipes", "bad_parts"}
+    # The list of commands reads the help of `merge` from its module.
+    of_merge = {"treadle_plugins.formats", "treadle_plugins.formats.merge_command"}
+    assert {name for name in imported if name.startswith("treadle_plugins.")} <= of_merge
     assert not (tmp_path / "touched").exists()
 
 
@@ -94,7 +97,7 @@ def test_the_list_has_kind_package_and_version(treadle, tmp_path):
     (damaged / "entry_points.txt").write_text("[treadle.models]\nno equals sign\n")
     rows = json.loads(treadle("plugins --json").stdout)
     assert {"kind": "model", "name": "absent", "package": "bad-pack", "version": "1.2"} in rows
-    assert "Write bad-pack:llama or treadle:llama." in treadle("plugins").stdout
+    assert "For that of bad-pack, write bad-pack:llama." in treadle("plugins").stdout
 
 
 def test_an_entry_point_in_a_misspelt_group_is_pointed_out(treadle):
