@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from treadle.config import registry
 from treadle.console import log, show_messages
@@ -31,6 +32,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
 
 
+class _WholeSummaries(TyperGroup):
+    """Wraps each command's first paragraph in the list, where typer would cut it short."""
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if (command := super().get_command(ctx, cmd_name)) and command.help:
+            command.short_help = command.help.partition("\n\n")[0]
+        return command
+
+
 def application(chosen: str | None = None) -> typer.Typer:
     """An application with the `chosen` command, or without a choice, one that lists them all."""
     app = typer.Typer(
@@ -39,6 +49,9 @@ def application(chosen: str | None = None) -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        # Importing rich would take half of the time that the list needs.
+        rich_markup_mode=None if chosen is None else "rich",
+        cls=_WholeSummaries,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback(invoke_without_command=True)(_options)

@@ -78,6 +78,7 @@ def test_a_broken_command_spoils_only_itself():
     assert treadle("hello", "you").out == "Hello, you\n"
     listed = treadle("--help").out
     assert all(name in listed for name in ("broken", "hello", "edge:train", "sweep"))
+    assert "The same command resumes them." in " ".join(listed.split())
     said = treadle("broken", expect=2).err
     assert "edge 1.0" in said and "half installed" in said
     assert "Did you mean 'hello'" in treadle("helo", expect=2).err
