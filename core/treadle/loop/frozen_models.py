@@ -16,21 +16,22 @@ from treadle.contracts.strategy import Engine
 from treadle.loop import origin, weights
 from treadle.nn import Batch, Head, Root
 from treadle.plan.plan import Plan
+from treadle.ranks.peers import Peers
 
 Build = Callable[[Plan], tuple[Engine, Root]]
 
 
 class FrozenModels:
-    def __init__(self, plan: Plan, engine: Engine, root: Root, build: Build) -> None:
+    def __init__(self, plan: Plan, engine: Engine, root: Root, build: Build, peers: Peers) -> None:
         """`engine` and `root` are the run's own. `build` lays another model out beside them."""
-        self._plan, self._engine = plan, engine
+        self._plan, self._engine, self._peers = plan, engine, peers
         self._start: dict[str, Tensor] = {}
         self._models = dict.fromkeys(plan.objective.frozen_models(), (engine, root))
         for name, other in plan.frozen_plans.items():
             assert other.codec is not None
             self._models[name] = build(other)
             given = other.model.starting_weights(other.network, other.codec)
-            weights.fill(self._models[name][0], other.network, plan.run.seed, given)
+            weights.fill(self._models[name][0], other.network, plan.run.seed, given, peers)
 
     def remember_start(self, parent: Mapping[str, Any] | None) -> None:
         """Read the run's starting values, if they are needed. `parent` is from `origin.pin`."""
@@ -39,11 +40,15 @@ class FrozenModels:
             return
         starting = origin.starting_weights(plan, origin.pinned_parent(plan, parent))
         declared = network.named_tensors()
-        for name, shard in weights.shards_of(self._engine).items():
-            if declared[name].requires_grad or name in self._engine.buffers:
-                if (whole := starting(name)) is None:
-                    whole = weights.initial_tensor(network, name, declared[name], plan.run.seed)
-                self._start[name] = torch.empty_like(shard.local).copy_(shard.cut(whole))
+        changing = {
+            name: shard
+            for name, shard in weights.shards_of(self._engine).items()
+            if declared[name].requires_grad or name in self._engine.buffers
+        }
+        wholes = weights.starting_tensors(changing, network, plan.run.seed, starting, self._peers)
+        for name, whole in wholes:
+            shard = changing[name]
+            self._start[name] = torch.empty_like(shard.local).copy_(shard.cut(whole))
 
     def annotate(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """The batches with `Batch.frozen` filled in. All ranks call this together."""

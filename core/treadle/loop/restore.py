@@ -12,7 +12,7 @@ from treadle.loop.saver import callback_kinds
 from treadle.loop.state import Rank, TrainState
 from treadle.store import rows, skips
 from treadle.store.checkpoints.catalog import Damaged, SavedCheckpoint, parent_checkpoint
-from treadle.store.checkpoints.reading import SavedState, TensorFiles
+from treadle.store.checkpoints.reading import SavedState, TensorFiles, read_places
 
 
 def restore(state: TrainState, rank: Rank) -> bool:
@@ -36,7 +36,7 @@ def restore(state: TrainState, rank: Rank) -> bool:
     else:
         if folder.metrics_file.exists():
             rank.say("No checkpoint had been saved, so this run starts again from step 0.")
-        _fill(state, None)
+        _fill(state, rank, None)
     rank.peers.barrier()
     if rank.is_main:
         _rewind(state, rank, own, undone)
@@ -74,18 +74,24 @@ def _newest_sound(rank: Rank, found: Sequence[SavedCheckpoint]) -> SavedCheckpoi
 
 
 def _problem_with(rank: Rank, checkpoint: SavedCheckpoint) -> str | None:
-    """The ranks divide the reading between them."""
-    problem = None
+    """The ranks divide the reading between them, and tell each other what the files hold."""
+    peers, problem, places = rank.peers, None, {}
     try:
-        checkpoint.verify(rank.peers.rank, rank.peers.size)
+        checkpoint.verify(peers.rank, peers.size)
+        places = read_places(
+            checkpoint, list(checkpoint.manifest["files"])[peers.rank :: peers.size]
+        )
     except Damaged as error:
         problem = str(error)
-    return next(filter(None, rank.peers.gather(problem)), None)
+    outcomes = peers.gather((problem, places))
+    for _, theirs in outcomes:
+        checkpoint.places.update(theirs)
+    return next((problem for problem, _ in outcomes if problem), None)
 
 
 def _resume(state: TrainState, rank: Rank, checkpoint: SavedCheckpoint) -> None:
     facts = checkpoint.manifest
-    _load_weights(state, checkpoint, afresh=set())
+    _load_weights(state, rank, checkpoint, afresh=set())
     state.step, state.tokens, state.position = checkpoint.step, facts["tokens"], facts["samples"]
     state.finished, state.parent = facts["final"], facts.get("parent")
     if facts.get("owes_validation"):
@@ -109,13 +115,13 @@ def _branch(state: TrainState, rank: Rank, parent: SavedCheckpoint) -> None:
     state.parent = origin.pin(parent)
     if plan.run.inherit == "weights":
         rank.say(f"Starting from the weights of {parent.path}.")
-        _fill(state, parent)
+        _fill(state, rank, parent)
         return
     rank.say(f"Starting from {parent.path}.")
     if parent.is_partial or plan.adapter is not None:
-        _fill(state, parent)
+        _fill(state, rank, parent)
     else:
-        _load_weights(state, parent, afresh=origin.derived_tensors(plan))
+        _load_weights(state, rank, parent, afresh=origin.derived_tensors(plan))
     state.step, state.tokens = parent.step, facts["tokens"]
     if facts["fingerprints"]["data"] == rank.folder.manifest()["fingerprints"]["data"]:
         seq_len = plan.train.seq_len
@@ -130,26 +136,27 @@ def _branch(state: TrainState, rank: Rank, parent: SavedCheckpoint) -> None:
     state.updater.load_state_dict(saved.load(saved.stored["optimizer"]))
 
 
-def _fill(state: TrainState, parent: SavedCheckpoint | None) -> None:
+def _fill(state: TrainState, rank: Rank, parent: SavedCheckpoint | None) -> None:
     plan = state.plan
-    weights.fill(state.engine, plan.network, plan.run.seed, origin.starting_weights(plan, parent))
+    given = origin.starting_weights(plan, parent)
+    weights.fill(state.engine, plan.network, plan.run.seed, given, rank.peers)
 
 
-def _load_weights(state: TrainState, checkpoint: SavedCheckpoint, afresh: set[str]) -> None:
+def _load_weights(
+    state: TrainState, rank: Rank, checkpoint: SavedCheckpoint, afresh: set[str]
+) -> None:
     """Each rank reads only its own pieces. Those named in `afresh` are initialized instead."""
-    files, network = TensorFiles(checkpoint, "model-"), state.plan.network
-    frozen = origin.frozen_weights(state.plan, checkpoint) if checkpoint.is_partial else None
+    plan, files = state.plan, TensorFiles(checkpoint, "model-")
+    frozen = origin.frozen_weights(plan, checkpoint) if checkpoint.is_partial else None
+    unsaved = {}
     for name, shard in weights.shards_of(state.engine).items():
-        if frozen and name in state.plan.unsaved:
-            whole = frozen(name)
-            assert whole is not None, name
-            shard.local.copy_(shard.cut(whole))
-        elif name in afresh:
-            like = network.named_tensors()[name]
-            whole = weights.initial_tensor(network, name, like, state.plan.run.seed)
-            shard.local.copy_(shard.cut(whole))
+        if name in afresh or (frozen and name in plan.unsaved):
+            unsaved[name] = shard
         else:
             shard.local.copy_(files.like(name, shard))
+    wholes = weights.starting_tensors(unsaved, plan.network, plan.run.seed, frozen, rank.peers)
+    for name, whole in wholes:
+        unsaved[name].local.copy_(unsaved[name].cut(whole))
     state.engine.weights_changed()
 
 

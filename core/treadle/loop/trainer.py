@@ -49,7 +49,7 @@ class Trainer:
 
         engine, root = build(plan)
         with rank.watchdog.unhurried():
-            self._frozen = FrozenModels(plan, engine, root, build)
+            self._frozen = FrozenModels(plan, engine, root, build, rank.peers)
         self.rank, self.peers = rank, rank.peers
         self.state = TrainState(plan, engine)
         self.saver = Saver(self.state, rank, lambda: call_hooks(self.ctx, "on_checkpoint"))

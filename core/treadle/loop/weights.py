@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +18,7 @@ from treadle.contracts.strategy import Engine
 from treadle.errors import Refused
 from treadle.nn import Network, Root, Shard
 from treadle.plan.plan import Plan
+from treadle.ranks.peers import Peers
 
 _BYTES_IN_FLIGHT = 6 << 30
 
@@ -33,12 +36,40 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
 
 
-def fill(engine: Engine, network: Network, seed: int, given: Weights | None) -> None:
+def fill(engine: Engine, network: Network, seed: int, given: Weights | None, peers: Peers) -> None:
     """Set every tensor from `given`, or else from the seed and its name, alike on any layout."""
     shards = shards_of(engine)
-    for name, whole in _wholes(shards, network, seed, given):
+    for name, whole in starting_tensors(shards, network, seed, given, peers):
         shards[name].local.copy_(shards[name].cut(whole))
     engine.weights_changed()
+
+
+def starting_tensors(
+    shards: Mapping[str, Shard], network: Network, seed: int, given: Weights | None, peers: Peers
+) -> Iterator[tuple[str, Tensor]]:
+    """The whole of each shard. Each is read or drawn by one rank, which sends it to the others."""
+    if peers.size == 1:
+        yield from _wholes(shards, network, seed, given)
+        return
+    # In order of size, so that the ranks have about equal work in each round.
+    names = sorted(shards, key=lambda name: (math.prod(shards[name].shape), name))
+    own_shards = {name: shards[name] for name in names[peers.rank :: peers.size]}
+    own = _wholes(own_shards, network, seed, given)
+    for _ in range(0, len(names), peers.size):
+        try:
+            made, refusal = dict(itertools.islice(own, 1)), None
+        except Refused as error:
+            made, refusal = {}, str(error)
+        offers = peers.gather(({name: whole.dtype for name, whole in made.items()}, refusal))
+        for source, (dtypes, refusal) in enumerate(offers):
+            if refusal is not None:
+                raise Refused(refusal)
+            for name, dtype in dtypes.items():
+                whole = torch.empty(shards[name].shape, dtype=dtype, device=peers.fabric.device)
+                if source == peers.rank:
+                    whole.copy_(made[name])
+                peers.broadcast_on_device(whole, source)
+                yield name, whole
 
 
 def initial_tensor(network: Network, name: str, like: Tensor, seed: int) -> Tensor:

@@ -24,7 +24,7 @@ _TRIAL_BYTES = {"cuda": 2**24, "cpu": 2**10}
 
 
 class Peers:
-    """All ranks call each method together. Only `sum_on_device` involves the GPU.
+    """All ranks call each method together. Only those that end in `on_device` involve the GPU.
 
     The others run on the host over gloo, so that they never make it wait for queued kernels.
     """
@@ -86,6 +86,11 @@ class Peers:
     def sum_on_device(self, tensor: Tensor) -> Tensor:
         # Not `fabric.all_reduce`, whose barrier would make the host wait for the GPU.
         return self._devices.all_reduce(tensor) if self.size > 1 else tensor
+
+    def broadcast_on_device(self, tensor: Tensor, source: int) -> None:
+        """Overwrite a contiguous tensor with rank `source`'s. As bytes, any type can travel."""
+        if tensor.numel():
+            self._devices.broadcast(tensor.view(-1).view(torch.uint8), source)
 
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
         if self.size == 1:

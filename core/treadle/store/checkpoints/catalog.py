@@ -10,7 +10,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,8 @@ def _spelled(content: Mapping[str, Any]) -> str:
 class SavedCheckpoint:
     path: Path
     step: int
+    places: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """By file, the pieces of tensors in it, as far as Treadle has read them."""
 
     @functools.cached_property
     def manifest(self) -> dict[str, Any]:

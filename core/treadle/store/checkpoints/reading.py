@@ -23,6 +23,16 @@ class _Piece:
     size: Sequence[int]
 
 
+def read_places(checkpoint: SavedCheckpoint, names: Sequence[str]) -> dict[str, Any]:
+    """For each of these files that holds tensors, where each of its pieces lies in the whole."""
+    places = {}
+    for name in names:
+        if name.endswith(".safetensors"):
+            with safe_open(checkpoint.path / name, "pt") as file:
+                places[name] = json.loads(file.metadata()["places"])
+    return places
+
+
 class TensorFiles:
     """The safetensors files of a checkpoint whose names begin with `prefix`."""
 
@@ -30,12 +40,13 @@ class TensorFiles:
         self._path = checkpoint.path
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
         self._wholes: dict[str, tuple[Sequence[int], torch.dtype]] = {}
-        for name in checkpoint.manifest["files"]:
-            if name.startswith(prefix):
-                with safe_open(self._path / name, "pt") as file:
-                    for key, place in json.loads(file.metadata()["places"]).items():
-                        self._pieces[key].append(_Piece(name, place["offset"], place["size"]))
-                        self._wholes[key] = (place["shape"], getattr(torch, place["dtype"]))
+        names = [name for name in checkpoint.manifest["files"] if name.startswith(prefix)]
+        for name in names:
+            if name not in checkpoint.places:
+                checkpoint.places.update(read_places(checkpoint, [name]))
+            for key, place in checkpoint.places[name].items():
+                self._pieces[key].append(_Piece(name, place["offset"], place["size"]))
+                self._wholes[key] = (place["shape"], getattr(torch, place["dtype"]))
 
     def __contains__(self, key: str) -> bool:
         return key in self._wholes
