@@ -7,10 +7,11 @@ from treadle.nn.loss import Head, VocabularySplit, accumulate_product
 from treadle.nn.network import Fused, Network, Output, Structure, padded
 from treadle.nn.root import Root
 from treadle.nn.shard import Shard
+from treadle.nn.staged import Staged
 from treadle.nn.torch_updater import TorchUpdater
 
 __all__ = [
     "Attention", "AttentionMask", "Batch", "Fused", "FusesSwiGLU", "Fusion", "Head", "KVCache",
-    "Network", "Output", "Root", "Shard", "Structure", "TorchUpdater", "VocabularySplit",
-    "accumulate_product", "attention_mask", "padded",
+    "Network", "Output", "Root", "Shard", "Staged", "Structure", "TorchUpdater",
+    "VocabularySplit", "accumulate_product", "attention_mask", "padded",
 ]  # fmt: skip

@@ -12,8 +12,8 @@ from treadle.nn import (
     AttentionMask,
     Batch,
     Fused,
-    Network,
     Output,
+    Staged,
     Structure,
     attention_mask,
     padded,
@@ -63,7 +63,9 @@ class Block(nn.Module):
         return residual_ops.add(x, feed_forward(normed, self.up, self.down), self.dropout)
 
 
-class GPTNetwork(Network):
+class GPTNetwork(Staged):
+    entry = ("embedding", "positions")
+
     def __init__(self, shape: GPTShape, seq_len: int) -> None:
         super().__init__()
         self.shape = shape
@@ -93,12 +95,18 @@ class GPTNetwork(Network):
             flops_per_token=6 * matrices + 12 * shape.layers * shape.width * seq_len,
         )
 
-    def forward(self, batch: Batch) -> Output:
+    def enter(self, batch: Batch) -> Tensor:
+        x: Tensor = self.dropout(self.embedding(batch.tokens) + self.positions(batch.positions))
+        return x
+
+    def run_blocks(self, span: range, x: Tensor, batch: Batch) -> Output:
         mask = attention_mask(batch, self.get_submodule("blocks.0.attention"))  # type: ignore[arg-type]
-        x = self.dropout(self.embedding(batch.tokens) + self.positions(batch.positions))
-        for block in self.blocks:
-            x = block(x, mask)
-        return Output(self.norm(x))
+        for index in span:
+            x = self.blocks[index](x, mask)
+        return Output(x)
+
+    def leave(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.norm(x)  # type: ignore[no-any-return]
 
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
         initialize_transformer(name, tensor, generator, self.shape.init_std, self.shape.layers)
