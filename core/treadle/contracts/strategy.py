@@ -33,6 +33,10 @@ class Layout:
     """Ranks that divide each matrix."""
     stages: int = 1
     """Ranks that divide the blocks."""
+    stage_blocks: tuple[int, ...] = ()
+    """The number of blocks in each stage of a pipeline. Those ranks take the stages in turn."""
+    ep: int = 1
+    """Ranks that divide the experts. They are among the `shards` × `tp`, and add no devices."""
     gathers: bool = False
     """Whether each block's weights are gathered when it runs, as FSDP does."""
     keeps_gathered: bool = False
@@ -49,8 +53,20 @@ class Layout:
     def devices(self) -> int:
         return math.prod((self.replicas, self.shards, self.cp, self.tp, self.stages))
 
+    @property
+    def interleave(self) -> int:
+        """The stages that each rank runs."""
+        return max(1, len(self.stage_blocks) // self.stages)
+
+    def passes(self, micro_batches: int) -> int:
+        """With the empty ones that fill a pipeline. Interleaving takes them in equal rounds."""
+        count = max(micro_batches, self.stages)
+        while self.interleave > 1 and count % (count // self.stages):
+            count += 1
+        return count
+
     def __str__(self) -> str:
-        names = ("replicas", "shards", "cp", "tp", "stages")
+        names = ("replicas", "shards", "cp", "tp", "stages", "interleave", "ep")
         parts = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name) > 1]
         parts += ["offload"] if self.offload else []
         return self.name + (f" ({', '.join(parts)})" if parts else "")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treadle.contracts.objective import Objective
 from treadle.nn.batch import Batch
 from treadle.nn.loss import Head, VocabularySplit
-from treadle.nn.network import Network
+from treadle.nn.network import Network, Output
 
 
 class Root(nn.Module):
@@ -41,7 +41,12 @@ class Root(nn.Module):
         The totals are the objective's, summed over targets, and each auxiliary value, summed over
         sequences. With `read`, the first result is instead `read(head, hidden)`.
         """
-        output = self.network(batch)
+        return self.score(self.network(batch), batch, read)
+
+    def score(
+        self, output: Output, batch: Batch, read: Callable[[Head, Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The part of `forward` that follows the network."""
         hidden = self.gather(output.hidden)
         copies = self.split.group.size() if self.split else 1
         scale = batch.target_scale / copies
@@ -66,7 +71,12 @@ class Root(nn.Module):
         scored = _only_targets(hidden, batch) if known else (hidden, batch)
         loss, metrics = self.objective.terms(head, *scored)
         totals = {name: sum_.detach() / copies for name, sum_ in {"loss": loss, **metrics}.items()}
-        share = loss * scale
+        return self.add_auxiliary(loss * scale, totals, output, batch)
+
+    def add_auxiliary(
+        self, share: Tensor, totals: dict[str, Tensor], output: Output, batch: Batch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Add the network's own losses and metrics to the results of `forward`."""
         for name, values in {**output.losses, **output.metrics}.items():
             if values.shape != batch.real.shape:
                 raise ValueError(f"'{name}' must have one value a sequence, not {values.shape}")

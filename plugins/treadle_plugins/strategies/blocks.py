@@ -23,6 +23,7 @@ _COSTLY_TO_RECOMPUTE = [
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._scaled_dot_product_flash_attention.default,
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten.topk.default,  # Tokens must go to the experts whose matmuls were kept.
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
 ]
 
