@@ -28,6 +28,8 @@ class StepResult:
     grad_norm: Tensor
     means: Mapping[str, Tensor]
     """This rank's share of the mean of each other value from the model or the objective."""
+    balance: Mapping[str, Tensor]
+    """The balancer's figures, which all ranks have alike."""
 
 
 class Stepper:
@@ -42,7 +44,7 @@ class Stepper:
         scales = {"target_scale": per_target, "sequence_scale": per_sequence}
         batches = self._frozen.annotate([batch.replace(**scales) for batch in share.batches])
         totals = dict(engine.forward_backward(batches))
-        gradients = engine.gradients()
+        gradients, balance = engine.gradients(), self._balance(totals)
 
         loss, norm = self._sum_over_ranks(totals.pop("loss"), gradients)
         # Once a step isn't finite, it and all later ones are skipped until the host notices.
@@ -64,7 +66,18 @@ class Stepper:
         mean_loss = torch.where(skip, torch.nan, loss * per_target)
         by_target = plan.objective.metric_names()
         means = {k: v * (per_target if k in by_target else per_sequence) for k, v in totals.items()}
-        return StepResult(state.step, share.samples, lr, mean_loss, norm, means)
+        return StepResult(state.step, share.samples, lr, mean_loss, norm, means, balance)
+
+    def _balance(self, totals: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        """Take the counts out of `totals`, and give the balancer their sums over all ranks."""
+        if (balancer := self._state.plan.network.structure.balancer) is None:
+            return {}
+        sizes, device = balancer.sizes, self._peers.fabric.device
+        zeros = torch.zeros(max(sizes.values()), dtype=torch.float64, device=device)
+        own = [totals.pop(name, zeros[:size]).double() for name, size in sizes.items()]
+        summed = self._peers.sum_on_device(torch.cat(own)).split(list(sizes.values()))
+        buffers = {name: shard.local for name, shard in self._state.engine.buffers.items()}
+        return balancer.after_step(dict(zip(sizes, summed, strict=True)), buffers)
 
     def _sum_over_ranks(
         self, loss: Tensor, gradients: Mapping[str, Tensor]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.nn.batch import Batch
+from treadle.nn.experts import Balancer
 
 T = TypeVar("T")
 
@@ -74,9 +75,11 @@ class Structure:
     flops_per_token: float | None = None
     """Forward and backward, for MFU. The default is 6 for each parameter."""
     metrics: Sequence[str] = ()
-    """The names in `Output.losses` and `Output.metrics`, so that preflight knows them."""
+    """The names in `Output.losses` and `Output.metrics`, and the balancer's, for preflight."""
     head_weight: Callable[[nn.Linear], Tensor] | None = None
     """Makes the head's matrix from its layer, if that isn't simply the layer's `weight`."""
+    balancer: Balancer | None = None
+    """Receives `Output.counts` after each step."""
 
     @staticmethod
     def match(patterns: Mapping[str, T], name: str) -> T | None:
@@ -94,6 +97,8 @@ class Output:
     """Their means over the step are added to its loss, and logged as `train/NAME`."""
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
     """Only logged."""
+    counts: Mapping[str, Tensor] = field(default_factory=dict)
+    """For the balancer: vectors that are sums over this rank's tokens, without the padding."""
 
 
 class Network(nn.Module, ABC):
