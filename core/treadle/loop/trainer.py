@@ -173,9 +173,13 @@ class Trainer:
         means: Counter[str] = Counter()
         for own in self.peers.gather({name: float(t) for name, t in latest.means.items()}):
             means.update(own)
+        balance = {name: float(value) for name, value in latest.balance.items()}
+        if (balancer := state.plan.network.structure.balancer) and self.rank.is_main:
+            for warning in balancer.warnings(latest.step, balance):
+                log.warning(warning)
         figures = {
             "train/loss": float(latest.loss),
-            **{f"train/{name}": mean for name, mean in means.items()},
+            **{f"train/{name}": mean for name, mean in {**means, **balance}.items()},
             "train/grad_norm": float(latest.grad_norm),
             "train/lr": latest.lr,
             "train/tokens": state.tokens,

@@ -2,6 +2,7 @@
 
 from treadle.nn.attention import Attention, AttentionMask, KVCache, attention_mask
 from treadle.nn.batch import Batch
+from treadle.nn.experts import Balancer, Experts
 from treadle.nn.fusion import FusesSwiGLU, Fusion
 from treadle.nn.loss import Head, VocabularySplit, accumulate_product
 from treadle.nn.network import Fused, Network, Output, Structure, padded
@@ -11,7 +12,7 @@ from treadle.nn.staged import Staged
 from treadle.nn.torch_updater import TorchUpdater
 
 __all__ = [
-    "Attention", "AttentionMask", "Batch", "Fused", "FusesSwiGLU", "Fusion", "Head", "KVCache",
-    "Network", "Output", "Root", "Shard", "Staged", "Structure", "TorchUpdater",
+    "Attention", "AttentionMask", "Balancer", "Batch", "Experts", "Fused", "FusesSwiGLU", "Fusion",
+    "Head", "KVCache", "Network", "Output", "Root", "Shard", "Staged", "Structure", "TorchUpdater",
     "VocabularySplit", "accumulate_product", "attention_mask", "padded",
 ]  # fmt: skip

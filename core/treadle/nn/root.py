@@ -84,6 +84,8 @@ class Root(nn.Module):
             totals[name] = total.detach()
             if name in output.losses:
                 share = share + total * batch.sequence_scale
+        if self.training:
+            totals |= {name: counts.detach() for name, counts in output.counts.items()}
         return share, totals
 
 
