@@ -9,7 +9,8 @@ import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from treadle_tools import suggestions
+    from treadle_tools import scheduled, suggestions
+    from treadle_tools.doctor import diagnoses
     from treadle_tools.inference import sampling
     from treadle_tools.preflight import entry as preflight
     from treadle_tools.preflight import memory
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
     from treadle_tools.provenance import manifest
     from treadle_tools.recovery import entry as recovery
 
-__all__ = ["corpus", "manifest", "memory", "preflight", "recovery", "sampling", "suggestions"]
+__all__ = [
+    "corpus", "diagnoses", "manifest", "memory", "preflight", "recovery", "sampling", "scheduled",
+    "suggestions",
+]  # fmt: skip
 
 
 @functools.cache

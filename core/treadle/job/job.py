@@ -16,11 +16,11 @@ from treadle.config.resolved import Config
 from treadle.console import log
 from treadle.contracts.dataset import Workspace
 from treadle.contracts.hardware import Hardware
-from treadle.errors import Failed, Refused
+from treadle.errors import Refused
 from treadle.files import write_json, write_text
 from treadle.plan.inherited import Ready
 from treadle.plan.plan import Plan
-from treadle.store import diagnoses, errors, lease, scheduled
+from treadle.store import errors, lease
 from treadle.store.folder import REPAIR, RunFolder
 
 
@@ -127,14 +127,7 @@ class Job:
 
     def refuse_if_running(self) -> None:
         """Refuse if the run has a live writer, or another kind of launcher has queued it."""
-        other = scheduled.launcher_of(self.folder)
-        if other and not isinstance(self.config.build("launcher"), other):
-            with contextlib.suppress(Failed):  # The lease still keeps two writers apart.
-                if (state := other.state(self.folder)) in scheduled.ACTIVE:
-                    raise Refused(
-                        f"{self.folder.path} is {state} with {other.__name__}. "
-                        "Stop it with `treadle cancel`, or give another run.dir."
-                    )
+        tools.scheduled.refuse_if_elsewhere(self.folder, self.config)
         lease.refuse_if_live(lease.Lease.newest(self.folder.path))
 
     @contextlib.contextmanager
@@ -161,7 +154,7 @@ class Job:
             _save_once(self.folder.path / "model", self.plan.model.save)
             write_json(self.folder.path / "data.json", dataclasses.asdict(self.plan.prepared))
         errors.clear(self.folder)
-        self._log_sizes = diagnoses.log_sizes(self.folder.logs)
+        self._log_sizes = tools.diagnoses.log_sizes(self.folder.logs)
 
     def command(self, stage: str) -> list[str]:
         """Runs a stage from the run folder. See `treadle.stage` for what each process expects."""
@@ -171,7 +164,7 @@ class Job:
         """What to add to the environment of `command`."""
         held = {lease.ENVIRONMENT: str(self._lease.number)} if self._lease else {}
         given = self.plan.launcher.env
-        logging = diagnoses.logging_environment(self.folder.logs, {**os.environ, **given})
+        logging = tools.diagnoses.logging_environment(self.folder.logs, {**os.environ, **given})
         return {**given, **logging, **held}
 
     def rank_errors(self) -> list[errors.RankError]:
@@ -180,11 +173,11 @@ class Job:
         """
         return errors.rank_errors(self.folder)
 
-    def diagnose(self) -> diagnoses.Diagnosis | None:
+    def diagnose(self) -> tools.diagnoses.Diagnosis | None:
         """The known failure, if any, in what the ranks have logged since `record`."""
         texts = [error.text for error in self.rank_errors()]
-        logged = diagnoses.read_logs(self.folder.logs, self._log_sizes)
-        return diagnoses.diagnose("\n".join([logged, *texts]))
+        logged = tools.diagnoses.read_logs(self.folder.logs, self._log_sizes)
+        return tools.diagnoses.diagnose("\n".join([logged, *texts]))
 
     def mark_failed(self, message: str) -> None:
         """Note a failure in the run's status. Once training is done, only the message changes."""

@@ -25,8 +25,8 @@ def cancel(
     paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or sweeps.")],
 ) -> None:
     """Have runs save and stop, and take them out of the queue. The same command resumes them."""
-    from treadle.store import scheduled
     from treadle.store.folder import RunFolder
+    from treadle_tools import scheduled
     from treadle_tools.reports.summary import runs_in
 
     sweeps = [RunFolder(path.absolute()) for path in paths if (path / "sweep.json").exists()]
@@ -45,7 +45,7 @@ def cancel(
 
 def _stop(folders: list[RunFolder]) -> list[RunFolder]:
     """Returns those that were under way, once they have ended."""
-    from treadle.store import scheduled
+    from treadle_tools import scheduled
 
     deadline = time.monotonic() + _CANCEL_SECONDS
     if told := [folder for folder in folders if scheduled.cancel(folder)]:

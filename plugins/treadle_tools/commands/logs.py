@@ -30,7 +30,7 @@ def logs(
 
     The last line gives the run's state. The exit status is 0 even if the run has failed.
     """
-    from treadle.store import scheduled
+    from treadle_tools import scheduled
     from treadle_tools.reports.following import Follower
 
     folder, follower = run_folder(run), Follower(lines or None)

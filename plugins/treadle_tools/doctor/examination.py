@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 
 from treadle.console import log
 from treadle.files import write_json
-from treadle.store import diagnoses
-from treadle.store.diagnoses import Diagnosis
+from treadle_tools.doctor import diagnoses
+from treadle_tools.doctor.diagnoses import Diagnosis
 from treadle_tools.doctor.report import problems
 
 Start: TypeAlias = Callable[[Sequence[str], Mapping[str, str]], int]

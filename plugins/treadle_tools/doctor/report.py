@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from treadle.store.diagnoses import Diagnosis, as_overrides
+from treadle_tools.doctor.diagnoses import Diagnosis, as_overrides
 from treadle_tools.preflight.resources import ENOUGH_SHARED_MEMORY, size
 
 

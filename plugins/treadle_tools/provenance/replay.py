@@ -20,8 +20,8 @@ from treadle.console import log
 from treadle.contracts.callback import Callback
 from treadle.errors import Failed, Refused
 from treadle.job.job import Job
-from treadle.store import scheduled
 from treadle.store.folder import RunFolder
+from treadle_tools import scheduled
 from treadle_tools.api.train import launch
 from treadle_tools.provenance import software
 from treadle_tools.provenance.stopping import StopReplay, results_by_step, unequal

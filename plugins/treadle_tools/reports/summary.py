@@ -12,8 +12,8 @@ from typing import Any
 
 from treadle.config.resolved import Config
 from treadle.errors import Failed, Refused, TreadleError
-from treadle.store import scheduled
 from treadle.store.folder import RunFolder
+from treadle_tools import scheduled
 from treadle_tools.keys import flatten, is_under
 from treadle_tools.reports import scanning
 

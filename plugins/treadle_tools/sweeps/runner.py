@@ -15,8 +15,8 @@ from treadle.console import log
 from treadle.errors import Failed
 from treadle.job.job import Job
 from treadle.ranks.supervisor import Supervisor
-from treadle.store import scheduled
 from treadle.store.folder import RunFolder
+from treadle_tools import scheduled
 from treadle_tools.sweeps import processes
 from treadle_tools.sweeps.capacity import Capacity
 from treadle_tools.sweeps.trials import Trial

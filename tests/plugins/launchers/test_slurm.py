@@ -10,9 +10,9 @@ import forked
 import warm_shell
 from clusters import needs_slurm, until
 from treadle import Config, Job, Refused, RunFolder
-from treadle.store import scheduled
 from treadle_plugins.launchers.slurm import commands
 from treadle_plugins.launchers.slurm.scripts import seconds_in
+from treadle_tools import scheduled
 from treadle_tools.api.train import launch
 
 HOSTILE = """a b'c"d $(touch pwned) `touch pwned` ; #e %j é"""

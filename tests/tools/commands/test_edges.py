@@ -7,9 +7,9 @@ from clusters import needs_slurm, until
 from commands_here import treadle
 from treadle import Config, Refused, RunFolder, conf
 from treadle.config import registry
-from treadle.store import scheduled
 from treadle.testing import Trial, check_plugin
 from treadle_plugins.callbacks import Spikes
+from treadle_tools import scheduled
 from warm_shell import shell
 
 FILES = {

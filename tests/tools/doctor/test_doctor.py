@@ -4,8 +4,8 @@ import probes
 import tiny
 from cluster_recipe import NVLS_LINE
 from treadle import Examination, testing
-from treadle.store.diagnoses import diagnose
 from treadle_tools.doctor import report
+from treadle_tools.doctor.diagnoses import diagnose
 
 WATCHDOG = (
     "[rank2]:[E ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation timeout: "

@@ -1,16 +1,22 @@
 """What a run's launcher knows of it. This loads installed plugins, and nothing from the folder."""
 
+from __future__ import annotations
+
 import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import yaml
 
 from treadle.config import registry
 from treadle.contracts.launcher import Launcher
-from treadle.errors import Refused
+from treadle.errors import Failed, Refused
 from treadle.store import lease
 from treadle.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from treadle.config.resolved import Config
 
 ACTIVE = ("queued", "running")
 
@@ -54,3 +60,15 @@ def cancel(folder: RunFolder) -> bool:
             "machine, or stop the job with whatever started it."
         )
     return False
+
+
+def refuse_if_elsewhere(folder: RunFolder, config: Config) -> None:
+    """Refuse a run that another kind of launcher than `config`'s has queued or is running."""
+    other = launcher_of(folder)
+    if other and not isinstance(config.build("launcher"), other):
+        with contextlib.suppress(Failed):  # The lease still keeps two writers apart.
+            if (state := other.state(folder)) in ACTIVE:
+                raise Refused(
+                    f"{folder.path} is {state} with {other.__name__}. "
+                    "Stop it with `treadle cancel`, or give another run.dir."
+                )
