@@ -124,6 +124,9 @@ def test_a_longer_context_is_exported(tmp_path):
     [
         ("llama", Llama, {}),
         ("llama", Llama, {"tied": False, "kv_heads": 2, "rope_base": 50.0}),
+        ("qwen3", Llama, {"qk_norm": True}),
+        ("qwen3", Llama, {"qk_norm": True, "window": 9}),
+        ("mistral", Llama, {"window": 9, "yarn": 4.0, "original_positions": 32}),
         ("gpt2", GPT, {"ffn": 40}),
         ("bert", Bert, {}),
         ("gpt_neox", HF, {}),

@@ -1,17 +1,14 @@
 """The recipe that runs a Hugging Face model which no run of ours has trained."""
 
 from treadle import Recipe, Train
+from treadle_plugins.models.huggingface.ported import PORTS
 from treadle_plugins.models.huggingface.source import Source
-
-_PORTED = {"bert": "bert", "gpt2": "gpt"} | dict.fromkeys(
-    ("llama", "mistral", "qwen2", "qwen3"), "llama"
-)
 
 
 def recipe_for(name: str) -> Recipe:
     """`name` is a folder, as an absolute path, or a name on the hub."""
     config = Source(name, None).config
-    plugin = _PORTED.get(str(config.get("model_type")), "hf")
+    plugin = PORTS.get(str(config.get("model_type")), "hf")
     is_encoder = any("MaskedLM" in each for each in config.get("architectures") or ())
     limits = (
         config.get(key) for key in ("max_position_embeddings", "n_positions", "sliding_window")

@@ -50,6 +50,18 @@ class ConfigReader:
             self.invalid(key, "a number above 0")
         return float(value)
 
+    def optional_number(self, key: str, default: float | None = None) -> float | None:
+        """Null means none, and only a key that is absent has the default."""
+        if self.take(key) is None:
+            return None if key in self else default
+        return self.number(key)
+
+    def optional_size(self, key: str, default: int | None = None) -> int | None:
+        """Null means none, and only a key that is absent has the default."""
+        if self.take(key) is None:
+            return None if key in self else default
+        return self.size(key)
+
     def flag(self, key: str, default: bool) -> bool:
         if type(value := self.take(key, default)) is not bool:
             self.invalid(key, "true or false")
@@ -78,7 +90,7 @@ class ConfigReader:
     def section(self, key: str) -> "ConfigReader":
         if not isinstance(settings := self.take(key, {}), dict):
             self.invalid(key, "an object")
-        return ConfigReader(settings, self._where, f"{key}.")
+        return ConfigReader(settings, self._where, f"{self._prefix}{key}.")
 
     def finish(self, ignored: Collection[str] = ()) -> None:
         if not self._prefix:

@@ -134,8 +134,9 @@ class Ported(Pretrainable):
         names, where = self._names, f"{KEY}: the weights of {self.pretrained}"
         stored = self._open_tensors(names.current)
         wanted: dict[str, tuple[int, ...]] = {}
+        tensors = network.named_tensors()
         for name, link in names.links(network).items():
-            ours = network.get_parameter(name).detach()
+            ours = tensors[name].detach()
             if link.by_token:
                 ours = ours.new_empty(self._stored_rows(), *ours.shape[1:])
             wanted |= {part: tuple(tensor.shape) for part, tensor in link.split(ours).items()}

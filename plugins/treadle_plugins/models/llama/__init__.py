@@ -16,7 +16,8 @@ from treadle_plugins.models.llama import hf_config
 
 if TYPE_CHECKING:
     from treadle.nn import Network
-    from treadle_plugins.models.llama.network import LlamaShape
+    from treadle_plugins.models.llama.network import LlamaNetwork, LlamaShape
+    from treadle_plugins.models.llama.rope import Yarn
 
 
 @dataclass(kw_only=True)
@@ -40,7 +41,8 @@ class Llama(Ported):
     tied: bool | None = None
     """Whether the head is the embedding. The default is true."""
     positions: Size | None = None
-    """The longest sequence. The default is `train.seq_len`. A pretrained model's may be raised."""
+    """The longest sequence. The default is `train.seq_len`, or as far as `yarn` reaches. A
+    pretrained model's may be raised."""
     rope_base: Annotated[float, Field(gt=1)] | None = None
     """The base of the rotary frequencies. The default is 10,000. A pretrained model's may be
     changed, as is usual when lengthening its context."""
@@ -48,17 +50,31 @@ class Llama(Ported):
     """On attention weights. The default is 0."""
     init_std: Annotated[float, Field(gt=0)] = 0.02
     """Of the initial matrices."""
+    qk_norm: bool | None = None
+    """Whether each head's queries and keys are normalised, which steadies training at high learning
+    rates. The default is false. With it, a model is exported as Qwen 3."""
+    window: Size | None = None
+    """A token attends to this many, itself included. The default is all before it. With a window, a
+    Llama is exported as Mistral."""
+    yarn: Annotated[float, Field(gt=1, allow_inf_nan=False)] | None = None
+    """Stretch the rotary positions by this factor with YaRN, to lengthen the context."""
+    original_positions: Size | None = None
+    """For `yarn`, the length that the model was trained at. The default is a pretrained model's."""
 
     _names: ClassVar[Names] = hf_config.NAMES
 
     def build(self, vocab_size: int, seq_len: int) -> Network:
-        from treadle_plugins.models.llama.network import LlamaNetwork
-
-        shape = self._read(vocab_size, seq_len) if self.pretrained else self._new(vocab_size)
-        network = LlamaNetwork(shape, seq_len)
+        shape = self._read(vocab_size) if self.pretrained else self._new(vocab_size)
+        shape = self._with_context(shape)
+        network = self._network(shape, seq_len)
         if shape.max_positions is None:
             network.shape = dataclasses.replace(shape, max_positions=seq_len)  # For the export.
         return network
+
+    def _network(self, shape: LlamaShape, seq_len: int) -> LlamaNetwork:
+        from treadle_plugins.models.llama.network import LlamaNetwork
+
+        return LlamaNetwork(shape, seq_len)
 
     def _new(self, vocab_size: int) -> LlamaShape:
         from treadle_plugins.models.llama.network import LlamaShape
@@ -83,31 +99,66 @@ class Llama(Ported):
             rope_base=self.rope_base or 10_000.0,
             dropout=self.dropout or 0.0,
             init_std=self.init_std,
-            max_positions=self.positions,
+            qk_norm=bool(self.qk_norm),
         )
 
-    def _read(self, vocab_size: int, seq_len: int) -> LlamaShape:
-        shape, window = self._stored_shape(vocab_size)
-        fixed = ("layers", "width", "heads", "kv_heads", "ffn", "tied")
+    def _read(self, vocab_size: int) -> LlamaShape:
+        shape = self._stored_shape(vocab_size)
+        fixed = ("layers", "width", "heads", "kv_heads", "ffn", "tied", "qk_norm")
         self._refuse_contradictions(**{name: getattr(shape, name) for name in fixed})
-        if window and seq_len > window:
+        return shape
+
+    def _stored_shape(self, vocab_size: int) -> LlamaShape:
+        config = self._reader("llama")
+        return hf_config.read_shape(config, vocab_size, self.dropout, self.ignore_config)[0]
+
+    def _with_context(self, shape: LlamaShape) -> LlamaShape:
+        """With the settings that may differ from a pretrained model's, as they change no weight."""
+        if self.yarn:
+            yarn = self._yarn_for(shape, self.yarn)
+            reach = int(yarn.factor * yarn.original_length)
+            shape = dataclasses.replace(shape, rope_scaling=yarn, max_positions=reach)
+        elif self.original_positions:
             raise Refused(
-                f"train.seq_len: {seq_len} is longer than the sliding_window of {self.pretrained}, "
-                f"which `llama` doesn't implement. Use model=hf, or train.seq_len={window}"
+                "model.original_positions: it has no effect without model.yarn. "
+                "Try: model.original_positions=null"
             )
-        positions = self.positions or shape.max_positions or seq_len
         return dataclasses.replace(
             shape,
             rope_base=self.rope_base or shape.rope_base,
-            max_positions=min(positions, window or positions),
+            max_positions=self.positions or shape.max_positions,
+            window=self.window or shape.window,
         )
 
-    def _stored_shape(self, vocab_size: int) -> tuple[LlamaShape, int | None]:
-        config = self._reader("llama")
-        return hf_config.read_shape(config, vocab_size, self.dropout, self.ignore_config)
+    def _yarn_for(self, shape: LlamaShape, factor: float) -> Yarn:
+        from treadle_plugins.models.llama.rope import Yarn
+
+        stored = shape.rope_scaling
+        if isinstance(stored, Yarn):
+            length = self.original_positions or stored.original_length
+            return dataclasses.replace(stored, factor=factor, original_length=length)
+        if stored is not None:
+            raise Refused(
+                f"model.yarn: {self.pretrained} already stretches its positions in another way. To "
+                "go further, raise model.positions and model.rope_base. Try: model.yarn=null"
+            )
+        if (original := self.original_positions or shape.max_positions) is None:
+            raise Refused(
+                "model.yarn: it needs the length that the model was trained at. Give that run's "
+                "train.seq_len as model.original_positions."
+            )
+        return Yarn(factor=factor, original_length=original)
 
     def _config(self, network: Network) -> dict[str, Any]:
         shape = cast("LlamaShape", network.shape)
-        stored = self._stored_shape(shape.vocab_size)[0] if self._source else shape
-        kind = self._source.config["model_type"] if self._source else "llama"
-        return hf_config.write_shape(shape, kind, self.positions or stored.max_positions or 0)
+        assert shape.max_positions is not None
+        return hf_config.write_shape(shape, self._model_type(shape), shape.max_positions)
+
+    def _model_type(self, shape: LlamaShape) -> str:
+        """That of the source, or else the plainest that can say what `shape` has."""
+        kind: str = self._source.config["model_type"] if self._source else "llama"
+        if kind != "llama":
+            return kind
+        if shape.qk_norm:
+            return "qwen3"
+        return "mistral" if shape.window else "llama"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +15,8 @@ from treadle.nn import (
     AttentionMask,
     Batch,
     Fused,
-    Network,
     Output,
+    Staged,
     Structure,
     attention_mask,
     padded,
@@ -23,16 +25,7 @@ from treadle_plugins.models.initialization import initialize_transformer
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 from treadle_plugins.models.kernels.llama_ops import rotate, split_and_rotate, split_heads
 from treadle_plugins.models.kernels.norm_ops import RMSNorm, branch
-
-
-@dataclass(frozen=True, kw_only=True)
-class RopeScaling:
-    """Llama 3.1's: slow rotations are slowed by `factor`, fast ones kept, the rest blended."""
-
-    factor: float
-    low: float
-    high: float
-    original_length: int
+from treadle_plugins.models.llama import rope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +39,19 @@ class LlamaShape:
     ffn: int
     tied: bool
     rope_base: float
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: rope.Scaling | None = None
     norm_eps: float = 1e-5
     qkv_bias: bool = False
     qk_norm: bool = False
     dropout: float = 0.0
     init_std: float = 0.02
     max_positions: int | None = None
+    window: int | None = None
+    full_layers: tuple[int, ...] = ()
+    """The blocks that see the whole sequence although there is a window."""
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in self.full_layers else self.window
 
     @property
     def qkv(self) -> Fused:
@@ -65,45 +64,58 @@ class LlamaShape:
         return Fused((self.ffn // groups,) * 2, groups)
 
 
-class Block(nn.Module):
-    def __init__(self, shape: LlamaShape) -> None:
+class AttentionBlock(nn.Module):
+    """The first half of a block. A subclass adds the feed-forward layers, and `forward`."""
+
+    def __init__(self, shape: LlamaShape, layer: int) -> None:
         super().__init__()
         self.group_shape = (shape.heads // shape.kv_heads + 2, shape.head_width)
-        self.ffn_group = shape.gate_up.sizes[0]
         self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
         self.qkv = nn.Linear(shape.width, sum(shape.qkv.sizes) * shape.kv_heads, shape.qkv_bias)
         self.q_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else None
         self.k_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else None
-        self.attention = Attention(dropout=shape.dropout)
+        self.attention = Attention(dropout=shape.dropout, window=shape.window_of(layer))
         self.out = nn.Linear(shape.heads * shape.head_width, shape.width, bias=False)
         self.ffn_norm = RMSNorm(shape.width, shape.norm_eps)
-        self.gate_up = nn.Linear(shape.width, 2 * shape.ffn, bias=False)
-        self.down = nn.Linear(shape.ffn, shape.width, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask) -> Tensor:
+    def attend(self, normed: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask) -> Tensor:
         # Sizes are read off the tensors, which are smaller under tensor parallelism.
-        x, normed = branch(x, self.attention_norm)
         groups = self.qkv(normed).unflatten(-1, (-1, *self.group_shape))
         if self.q_norm is None or self.k_norm is None:
             q, k, v = split_and_rotate(groups, cos, sin)
         else:
             q, k, v = split_heads(groups)
             q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        x = x + self.out(self.attention(q, k, v, mask).flatten(2))
+        return self.out(self.attention(q, k, v, mask).flatten(2))  # type: ignore[no-any-return]
+
+
+class Block(AttentionBlock):
+    def __init__(self, shape: LlamaShape, layer: int = 0) -> None:
+        super().__init__(shape, layer)
+        self.ffn_group = shape.gate_up.sizes[0]
+        self.gate_up = nn.Linear(shape.width, 2 * shape.ffn, bias=False)
+        self.down = nn.Linear(shape.ffn, shape.width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask) -> Tensor:
+        x, normed = branch(x, self.attention_norm)
+        x = x + self.attend(normed, cos, sin, mask)
         x, normed = branch(x, self.ffn_norm)
         return x + feed_forward(normed, self.gate_up, self.down, self.ffn_group)
 
 
-class LlamaNetwork(Network):
+class LlamaNetwork(Staged):
+    entry = ("embedding",)
+
     def __init__(self, shape: LlamaShape, seq_len: int) -> None:
         super().__init__()
         self.shape = shape
         self.embedding = nn.Embedding(padded(shape.vocab_size), shape.width)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(self.new_block(layer) for layer in range(shape.layers))
         self.norm = RMSNorm(shape.width, shape.norm_eps)
         self.head = nn.Linear(shape.width, padded(shape.vocab_size), bias=False)
         matrices = sum(m.weight.numel() for m in self.modules() if isinstance(m, nn.Linear))
-        attention = 12 * shape.layers * shape.heads * shape.head_width * seq_len
+        keys = sum(min(seq_len, shape.window_of(i) or seq_len) for i in range(shape.layers))
+        attention = 12 * shape.heads * shape.head_width * keys
         self.structure = Structure(
             blocks=[f"blocks.{index}" for index in range(shape.layers)],
             head="head",
@@ -126,24 +138,36 @@ class LlamaNetwork(Network):
             flops_per_token=6 * matrices + attention,
         )
 
-    def forward(self, batch: Batch) -> Output:
-        angles = batch.positions[..., None].float() * self._frequencies(batch.tokens.device)
-        cos, sin = angles.cos(), angles.sin()
-        mask = attention_mask(batch, self.get_submodule("blocks.0.attention"))  # type: ignore[arg-type]
-        x = self.embedding(batch.tokens)
-        for block in self.blocks:
-            x = block(x, cos, sin, mask)
-        return Output(self.norm(x))
+    def new_block(self, layer: int) -> AttentionBlock:
+        return Block(self.shape, layer)
 
-    def _frequencies(self, device: torch.device) -> Tensor:
+    def enter(self, batch: Batch) -> Tensor:
+        return self.embedding(batch.tokens)  # type: ignore[no-any-return]
+
+    def run_blocks(self, span: range, x: Tensor, batch: Batch) -> Output:
+        for block, inputs in self.blocks_with_inputs(span, batch):
+            x = block(x, *inputs)
+        return Output(x)
+
+    def leave(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.norm(x)  # type: ignore[no-any-return]
+
+    def blocks_with_inputs(
+        self, span: range, batch: Batch
+    ) -> Iterator[tuple[AttentionBlock, tuple[Tensor, Tensor, AttentionMask]]]:
+        """Each block with its cosines, sines and mask, which those with one window share."""
+        by_window = {}
+        for layer in span:
+            block = cast(AttentionBlock, self.blocks[layer])
+            if (window := block.attention.window) not in by_window:
+                cos, sin = self.rotation(batch.positions, window)
+                by_window[window] = (cos, sin, attention_mask(batch, block.attention))
+            yield block, by_window[window]
+
+    def rotation(self, positions: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+        """The cosines and sines for the blocks that have this `window`."""
         shape = self.shape
-        steps = torch.arange(0, shape.head_width, 2, device=device, dtype=torch.float32)
-        frequencies: Tensor = 1.0 / shape.rope_base ** (steps / shape.head_width)
-        if (scaling := shape.rope_scaling) is None:
-            return frequencies
-        turns = scaling.original_length * frequencies / (2 * math.pi)
-        kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
-        return (1 - kept) * frequencies / scaling.factor + kept * frequencies
+        return rope.rotation(positions, shape.head_width, shape.rope_base, shape.rope_scaling)
 
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
         initialize_transformer(name, tensor, generator, self.shape.init_std, self.shape.layers)
