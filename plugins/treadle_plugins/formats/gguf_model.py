@@ -18,7 +18,8 @@ from treadle_plugins.models.huggingface.config_reader import ConfigReader
 from treadle_plugins.models.huggingface.source import Source
 from treadle_plugins.models.huggingface.tensors import StoredTensors
 from treadle_plugins.models.llama import hf_config
-from treadle_plugins.models.llama.network import LlamaShape, RopeScaling
+from treadle_plugins.models.llama.network import LlamaShape
+from treadle_plugins.models.llama.rope import LinearScaling, RopeScaling, Yarn
 from treadle_plugins.tokenizers.definition import Definition
 
 FILE = "model.gguf"
@@ -53,6 +54,7 @@ def convert(folder: Path, out: Path, dtype: str, name: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, shape, window)
+    _add_rope_scaling(gguf, writer, shape)
     add_tokenizer(writer, Definition.load(folder), rows, _stop_ids(source))
 
     entries = list(_entries(gguf, StoredTensors(source.weight_files), shape, _ARCHITECTURES[kind]))
@@ -93,6 +95,23 @@ def _add_shape(writer: Any, shape: LlamaShape, window: int | None) -> None:
     writer.add_layer_norm_rms_eps(shape.norm_eps)
 
 
+def _add_rope_scaling(gguf: Any, writer: Any, shape: LlamaShape) -> None:
+    """Llama 3's is a tensor instead."""
+    scaling = shape.rope_scaling
+    if isinstance(scaling, LinearScaling):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(scaling.factor)
+    elif isinstance(scaling, Yarn):
+        if scaling != Yarn(factor=scaling.factor, original_length=scaling.original_length):
+            raise Refused(
+                "--format gguf: YaRN is written only with the defaults of beta_fast, beta_slow, "
+                "truncate and attention_factor. Export it without --format."
+            )
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(scaling.factor)
+        writer.add_rope_scaling_orig_ctx_len(scaling.original_length)
+
+
 def _entries(
     gguf: Any, tensors: StoredTensors, shape: LlamaShape, architecture: str
 ) -> Iterator[_Entry]:
@@ -104,7 +123,7 @@ def _entries(
         if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
             read = partial(_with_pairs_adjacent, read, shape.head_width)
         yield _Entry(name, size, read)
-    if shape.rope_scaling:
+    if isinstance(shape.rope_scaling, RopeScaling):
         if architecture != "llama":
             raise Refused(f"--format gguf: llama.cpp's {architecture} has no llama3 RoPE scaling.")
         divisors = _frequency_divisors(shape.rope_scaling, shape.rope_base, shape.head_width)
