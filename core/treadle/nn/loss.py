@@ -10,6 +10,8 @@ For a token with hidden state h, target t and weight w, and a head with matrix W
 Tokens are taken a chunk at a time, and the forward pass works out a chunk's gradients while it has
 its logits. One buffer holds z, then the powers exp(z - r), then S (p - onehot(t)). The factor w / S
 that turns this into dz is applied to the matmuls' narrow side, which saves a pass over the buffer.
+
+With a cap c, the logits are c tanh(z / c), and dz is multiplied by the slope 1 - tanh(z / c)^2.
 """
 
 from __future__ import annotations
@@ -42,6 +44,8 @@ class Head:
     """Rows from this id on are padding."""
     bias: Tensor | None = None
     transform: Callable[[Tensor], Tensor] = lambda hidden: hidden
+    cap: float | None = None
+    """If set, each logit z becomes cap × tanh(z / cap)."""
     split: VocabularySplit | None = None
     kernels: bool = False
     """Whether to use Triton kernels."""
@@ -73,6 +77,7 @@ class Head:
         start, valid = self.rows
         logits = functional.linear(self.transform(hidden), self.weight, self.bias)
         logits = logits[..., :valid].float()
+        logits = self.cap * torch.tanh(logits / self.cap) if self.cap else logits
         if self.split is None:
             return logits
         start = min(start, self.vocab_size)
@@ -201,7 +206,8 @@ def _fill_errors(out: Tensor, hidden: Tensor, targets: Tensor, head: Head) -> tu
     # Under a split, another rank may have the target's row. Column 0 then stands in, unused.
     has_target = (targets >= start) & (targets < start + valid)
     columns = torch.where(has_target, targets - start, 0)[:, None]
-    target_logits, references, sums = _fill_powers(out, hidden, columns, head)
+    slopes = torch.empty_like(out) if head.cap else None
+    target_logits, references, sums = _fill_powers(out, slopes, hidden, columns, head)
     target_logits = torch.where(has_target, target_logits, 0.0)
     if head.split is None:
         losses = sums.log() - (target_logits - references)
@@ -209,6 +215,8 @@ def _fill_errors(out: Tensor, hidden: Tensor, targets: Tensor, head: Head) -> tu
         losses, sums = _join_split(target_logits, references, sums, head.split.group)
     at_target = ((target_logits - references).exp() - sums)[:, None].to(out.dtype)
     out.scatter_(1, columns, torch.where(has_target[:, None], at_target, out.gather(1, columns)))
+    if slopes is not None:
+        out *= slopes
     return losses, sums
 
 
@@ -227,19 +235,22 @@ def _join_split(
 
 
 def _fill_powers(
-    out: Tensor, hidden: Tensor, columns: Tensor, head: Head
+    out: Tensor, slopes: Tensor | None, hidden: Tensor, columns: Tensor, head: Head
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Fill `out` with exp(z - r). Return each token's z at its column, its r and its S."""
     _, valid = head.rows
     aligned = out.dtype == torch.bfloat16 and all(size % 8 == 0 for size in head.weight.shape)
     on_hopper = head.kernels and torch.cuda.get_device_capability()[0] == 9
-    if on_hopper and aligned and head.bias is None and head.split is None:
+    if on_hopper and aligned and head.bias is None and head.split is None and not head.cap:
         from treadle.nn import head_kernel
 
         return head_kernel.fill(out, hidden, head.weight, columns, valid)
     torch.mm(hidden, head.weight.T, out=out)
     if head.bias is not None:
         out += head.bias
+    if head.cap and slopes is not None:
+        torch.square(out.div_(head.cap).tanh_(), out=slopes).neg_().add_(1)
+        out *= head.cap
     target_logits = out.gather(1, columns).float()[:, 0]
     if head.kernels:
         from treadle.nn import loss_kernel

@@ -78,6 +78,8 @@ class Structure:
     """The names in `Output.losses` and `Output.metrics`, and the balancer's, for preflight."""
     head_weight: Callable[[nn.Linear], Tensor] | None = None
     """Makes the head's matrix from its layer, if that isn't simply the layer's `weight`."""
+    logit_cap: float | None = None
+    """If set, each logit z becomes cap × tanh(z / cap), as in Gemma 2."""
     balancer: Balancer | None = None
     """Receives `Output.counts` after each step."""
 

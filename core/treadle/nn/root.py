@@ -59,6 +59,7 @@ class Root(nn.Module):
             bias=layer.bias,
             vocab_size=self.vocab_size,
             transform=self.network.before_head,
+            cap=self.network.structure.logit_cap,
             split=self.split,
             kernels=self.kernels,
             sink=(self.head_gradient, scale) if known and self.head_gradient is not None else None,

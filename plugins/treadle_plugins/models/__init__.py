@@ -1,8 +1,9 @@
 """Models."""
 
 from treadle_plugins.models.bert import Bert
+from treadle_plugins.models.gemma import Gemma
 from treadle_plugins.models.gpt import GPT
 from treadle_plugins.models.hf import HF
 from treadle_plugins.models.llama import Llama
 
-__all__ = ["GPT", "HF", "Bert", "Llama"]
+__all__ = ["GPT", "HF", "Bert", "Gemma", "Llama"]

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from treadle import Codec, Example, Finding, Model, PathOrName, Refused, RunFolder, Sample
-from treadle_plugins.models import GPT, HF, Llama
+from treadle_plugins.models import GPT, HF, Gemma, Llama
 from treadle_plugins.models.huggingface.ported import PORTS
 from treadle_plugins.models.huggingface.source import KEY, Source
 from treadle_plugins.objectives.causal import Causal
@@ -92,7 +92,7 @@ class Distill(Causal):
     def _model(self) -> Model:
         with _as_teacher():
             port = PORTS.get(str(self._source.config.get("model_type")), "hf")
-        family = {"llama": Llama, "gpt": GPT}.get(port, HF)
+        family = {"llama": Llama, "gemma": Gemma, "gpt": GPT}.get(port, HF)
         model: Model = family(pretrained=self._source.name, revision=self.revision)
         return model
 

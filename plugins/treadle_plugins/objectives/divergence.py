@@ -7,7 +7,8 @@ For a token with weight w, student's logits z, teacher's logits y and temperatur
     gradients       dz = w T (q - p),  dh = dz W,  dW = outer(dz, h),  db = dz
 
 The factor T^2 keeps the gradient's size as T changes. Tokens are taken a chunk at a time, and the
-forward pass works out a chunk's gradients while it has its logits.
+forward pass works out a chunk's gradients while it has its logits. A head's cap applies before
+the temperature, and multiplies dz by its slope, as in the cross-entropy.
 """
 
 from typing import Any
@@ -68,13 +69,17 @@ class _Divergence(torch.autograd.Function):
         total = weights.new_zeros(())
         for first in range(0, len(hidden), chunk_size):
             chunk = slice(first, first + chunk_size)
-            log_q = _log_softmax(student, hidden[chunk], temperature)
-            log_p = _log_softmax(teacher, taught[chunk], temperature)
+            logits = _logits(student, hidden[chunk])
+            slopes = 1 - (logits / student.cap).square() if student.cap else None
+            log_q = _log_softmax(student, logits, temperature)
+            log_p = _log_softmax(teacher, _logits(teacher, taught[chunk]), temperature)
             p = log_p.exp()
             total += temperature**2 * (log_p.sub_(log_q).mul_(p).sum(1) * weights[chunk]).sum()
             if hidden_grad is None:
                 continue
             factors = (temperature * ranks) * weights[chunk, None]
+            if slopes is not None:
+                factors = slopes.mul_(factors)
             logit_grad = log_q.exp_().sub_(p).mul_(factors).to(hidden.dtype)
             hidden_grad[chunk] = logit_grad @ weight[:valid]
             if weight_grad is not None:
@@ -92,11 +97,15 @@ class _Divergence(torch.autograd.Function):
         return (*gradients, None, None, None, None, None, None)
 
 
-def _log_softmax(head: Head, hidden: Tensor, temperature: float) -> Tensor:
-    """For this rank's rows of the vocabulary, but normalised over all of it."""
-    logits = (
-        functional.linear(hidden, head.weight, head.bias)[:, : head.rows[1]].float() / temperature
-    )
+def _logits(head: Head, hidden: Tensor) -> Tensor:
+    """For this rank's rows of the vocabulary."""
+    logits = functional.linear(hidden, head.weight, head.bias)[:, : head.rows[1]].float()
+    return logits.div_(head.cap).tanh_().mul_(head.cap) if head.cap else logits
+
+
+def _log_softmax(head: Head, logits: Tensor, temperature: float) -> Tensor:
+    """Overwrites this rank's `logits`, and normalises them over the whole vocabulary."""
+    logits = logits.div_(temperature).contiguous()
     log_sums = logits.logsumexp(1)
     if head.split:
         by_rank = [torch.empty_like(log_sums) for _ in range(head.split.group.size())]

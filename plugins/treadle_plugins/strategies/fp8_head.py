@@ -27,7 +27,7 @@ _SPAN = 16_384
 
 class Fp8Head(Head):
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        plain = self.bias is None and self.split is None
+        plain = self.bias is None and self.split is None and not self.cap
         aligned = all(size % 16 == 0 for size in self.weight.shape)
         if not (torch.is_grad_enabled() and plain and aligned and targets.numel()):
             return super().cross_entropy(hidden, targets, weights)

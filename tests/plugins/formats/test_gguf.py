@@ -60,10 +60,17 @@ CASES = {
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("kind", CASES)
-def test_llama_cpp_gives_the_same_tokens_and_probabilities(kind, tmp_path):
-    codec = CASES[kind]()
-    theirs = hf_models.save(kind, tmp_path / "model", codec)
+@pytest.mark.parametrize(
+    ("kind", "rope"),
+    [
+        *((kind, None) for kind in CASES),
+        ("qwen3", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}),
+        ("qwen3", {"rope_type": "linear", "factor": 4.0}),
+    ],
+)
+def test_llama_cpp_gives_the_same_tokens_and_probabilities(kind, rope, tmp_path):
+    codec, changes = CASES[kind](), {"rope_parameters": rope} if rope else {}
+    theirs = hf_models.save(kind, tmp_path / "model", codec, **changes)
     treadle.export(tmp_path / "model", tmp_path / "out", format="gguf", dtype="fp32")
     prompt = codec.encode(TEXTS[0])[:60]
     with torch.no_grad():

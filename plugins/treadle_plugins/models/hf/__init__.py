@@ -29,8 +29,8 @@ _UNSUPPORTED = {
     "quantization_config": "quantised weights can't be trained",
     "is_encoder_decoder": "`hf` trains no encoder-decoder",
     "text_config": "`hf` trains no model of several modalities",
-    "final_logit_softcapping": "the fused loss doesn't cap logits",
-    "logits_soft_cap": "the fused loss doesn't cap logits",
+    "final_logit_softcapping": "`hf` doesn't cap logits. For Gemma 2 and 3, use model=gemma",
+    "logits_soft_cap": "`hf` doesn't cap logits",
     "output_router_logits": "a balancing loss over the batch would depend on the layout",
     "transformers_weights": "the weights must be in model.safetensors or its shards",
 }

@@ -10,9 +10,9 @@ def recipe_for(name: str) -> Recipe:
     config = Source(name, None).config
     plugin = PORTS.get(str(config.get("model_type")), "hf")
     is_encoder = any("MaskedLM" in each for each in config.get("architectures") or ())
-    limits = (
-        config.get(key) for key in ("max_position_embeddings", "n_positions", "sliding_window")
-    )
+    limits = [config.get(key) for key in ("max_position_embeddings", "n_positions")]
+    if plugin == "hf":
+        limits.append(config.get("sliding_window"))
     seq_len = min([Train.seq_len, *(limit for limit in limits if isinstance(limit, int))])
     recipe = Recipe(objective="treadle:mlm" if is_encoder else None, train=Train(seq_len=seq_len))
     return recipe.override({"model": f"treadle:{plugin}", "model.pretrained": name})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import torch
@@ -67,16 +68,19 @@ class LlamaShape:
 class AttentionBlock(nn.Module):
     """The first half of a block. A subclass adds the feed-forward layers, and `forward`."""
 
+    norm_class = RMSNorm
+
     def __init__(self, shape: LlamaShape, layer: int) -> None:
         super().__init__()
+        norm = partial(self.norm_class, eps=shape.norm_eps)
         self.group_shape = (shape.heads // shape.kv_heads + 2, shape.head_width)
-        self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
+        self.attention_norm = norm(shape.width)
         self.qkv = nn.Linear(shape.width, sum(shape.qkv.sizes) * shape.kv_heads, shape.qkv_bias)
-        self.q_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else None
-        self.k_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else None
+        self.q_norm = norm(shape.head_width) if shape.qk_norm else None
+        self.k_norm = norm(shape.head_width) if shape.qk_norm else None
         self.attention = Attention(dropout=shape.dropout, window=shape.window_of(layer))
         self.out = nn.Linear(shape.heads * shape.head_width, shape.width, bias=False)
-        self.ffn_norm = RMSNorm(shape.width, shape.norm_eps)
+        self.ffn_norm = norm(shape.width)
 
     def attend(self, normed: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask) -> Tensor:
         # Sizes are read off the tensors, which are smaller under tensor parallelism.
