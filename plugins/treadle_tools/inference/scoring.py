@@ -79,6 +79,7 @@ def _frozen_models(trained: Trained, plan: Plan, engine: ForwardEngine) -> Froze
     from treadle.loop.frozen import ForwardEngine
     from treadle.loop.frozen_models import FrozenModels
     from treadle.nn import Root
+    from treadle.ranks.peers import Peers
 
     def build(other: Plan) -> tuple[ForwardEngine, Root]:
         root = Root(other.build_network(), other.objective, other.vocab_size)
@@ -96,7 +97,7 @@ def _frozen_models(trained: Trained, plan: Plan, engine: ForwardEngine) -> Froze
                 f"The {name} changed since {trained.name} began, and its objective can't be "
                 "scored without the original. Put that back."
             )
-    frozen = FrozenModels(plan, engine, engine.root, build)
+    frozen = FrozenModels(plan, engine, engine.root, build, Peers.alone(plan.hardware.kind))
     parent = None
     if plan.keeps_start and folder and trained.checkpoint:
         is_own = trained.checkpoint in folder.checkpoints.list()
