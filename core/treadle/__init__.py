@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         Window,
         Workspace,
     )
+    from treadle.contracts.filter import DuplicateFilter, Filter
     from treadle.contracts.hardware import Hardware
     from treadle.contracts.launcher import Launcher
     from treadle.contracts.model import Model, Weights
@@ -69,6 +70,7 @@ _HOMES = {
     "treadle.contracts.dataset": (
         "Dataset FitSample Prepared Sample Samples Split StoreInfo Window Workspace"
     ),
+    "treadle.contracts.filter": "DuplicateFilter Filter",
     "treadle.contracts.hardware": "Hardware",
     "treadle.contracts.launcher": "Launcher",
     "treadle.contracts.model": "Model Weights",
@@ -100,15 +102,15 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 
 __all__ = [
     "API_VERSION", "Adapter", "Callback", "CheckResult", "Checkpoints", "Codec", "Component",
-    "Config", "Context", "Dataset", "Engine", "EvalResult", "Examination", "Example",
-    "ExportResult", "Failed", "Finding", "FitSample", "GenerateResult", "Hardware", "Job",
-    "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational", "Optimizer",
-    "PathOrName", "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples",
-    "SavedCheckpoint", "Schedule", "Scores", "SpecialIds", "Split", "Stage", "StepLoss",
-    "StoreInfo", "Strategy", "Supervisor", "SweepResult", "Tokenizer", "Train", "TreadleError",
-    "TrialResult", "Update", "Updater", "Weights", "Window", "Workspace", "check", "conf",
-    "did_you_mean", "evaluate", "export", "generate", "holds_secret", "import_extra", "is_url",
-    "sweep", "train", "without_secrets", "write_json",
+    "Config", "Context", "Dataset", "DuplicateFilter", "Engine", "EvalResult", "Examination",
+    "Example", "ExportResult", "Failed", "Filter", "Finding", "FitSample", "GenerateResult",
+    "Hardware", "Job", "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational",
+    "Optimizer", "PathOrName", "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder",
+    "Sample", "Samples", "SavedCheckpoint", "Schedule", "Scores", "SpecialIds", "Split", "Stage",
+    "StepLoss", "StoreInfo", "Strategy", "Supervisor", "SweepResult", "Tokenizer", "Train",
+    "TreadleError", "TrialResult", "Update", "Updater", "Weights", "Window", "Workspace", "check",
+    "conf", "did_you_mean", "evaluate", "export", "generate", "holds_secret", "import_extra",
+    "is_url", "sweep", "train", "without_secrets", "write_json",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

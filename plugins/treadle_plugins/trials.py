@@ -1,5 +1,6 @@
 """Tiny settings with which the kit tries the built-ins, and the recipe around a trial."""
 
+import inspect
 import json
 import struct
 from pathlib import Path
@@ -7,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle import Adapter, Recipe, conf
+from treadle import Adapter, Filter, Recipe, conf
 from treadle.testing import Trial, sample_documents
-from treadle_plugins import adapters, callbacks, datasets, models, optimizers, tokenizers
+from treadle_plugins import adapters, callbacks, datasets, filters, models, optimizers, tokenizers
 from treadle_plugins.tuning_trials import tuning_trials
 
 
@@ -31,12 +32,24 @@ def partners(causal: bool, adapter: Adapter | None = None) -> Recipe:
     return recipe.override(*model, "model.layers=2", "model.width=32", "model.heads=4")
 
 
+def filter_partners(subject: Filter, folder: Path) -> Recipe:
+    """A recipe with text for a filter on trial: made-up words, English prose and Python code."""
+    code = [inspect.getsource(each) for each in (json.dumps, json.loads, json.JSONDecoder)]
+    prose = [inspect.getdoc(each) for each in (json, json.dumps, json.loads, json.JSONDecoder)]
+    rows = [json.dumps({"text": text}) + "\n" for text in (*sample_documents(), *code, *prose)]
+    corpus = folder / "corpus.jsonl"
+    corpus.write_text("".join(rows), "utf-8")
+    data = conf(datasets.Text)(paths=(str(corpus),), filters={"trial": subject})
+    return partners(causal=True).replace(data=data)
+
+
 def trials(folder: Path) -> list[Trial]:
     documents = sample_documents()
     corpus, vocabulary = folder / "corpus" / "train.jsonl", folder / "tokenizer"
     corpus.parent.mkdir()
     corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents), "utf-8")
     _write_megatron(folder / "tokens", documents)
+    (folder / "task.txt").write_text(documents[0], "utf-8")
     vocabulary.mkdir()
     tokenizers.BPE(vocab_size=300).build(documents[:20]).save(vocabulary)
 
@@ -50,6 +63,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(conf(datasets.Hub)(path=str(corpus.parent))),
         Trial(conf(datasets.Megatron)(paths=(str(folder / "tokens"),), split=(80, 10, 10))),
         Trial(conf(datasets.Tokens)(paths=(str(folder / "tokens.bin"),))),
+        Trial(conf(filters.Decontaminate)(paths=(str(folder / "task.txt"),))),
         Trial(conf(tokenizers.BPE)(vocab_size=400)),
         Trial(conf(tokenizers.WordPiece)(vocab_size=400)),
         Trial(conf(tokenizers.HF)(path=str(vocabulary))),

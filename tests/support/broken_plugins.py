@@ -13,6 +13,7 @@ from treadle import (
     Callback,
     Codec,
     Dataset,
+    Filter,
     Launcher,
     Model,
     Optimizer,
@@ -321,3 +322,18 @@ class CheerfulLauncher(Launcher):
     def launch(self, job):
         Local(devices=self.devices).launch(job)
         return 0
+
+
+class RememberingFilter(Filter):
+    def load(self, workspace):
+        self.seen = set()
+
+    def keep(self, text):
+        is_new = text not in self.seen
+        self.seen.add(text)
+        return is_new
+
+
+class WordyFilter(Filter):
+    def keep(self, text):
+        return len(text) / len(text.split()) < 20

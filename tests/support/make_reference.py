@@ -10,6 +10,7 @@ from treadle_tools.description import describe, settings_of
 FILE = ROOT / "docs/reference.md"
 SLOTS = {
     "dataset": "data=NAME",
+    "filter": "+data.filters.KEY=NAME",
     "adapter": "model.adapter=NAME",
     "stage": "run.stages=prepare,train,NAME",
     "callback": "+callbacks.KEY=NAME",

@@ -48,6 +48,8 @@ def _entries(value: Any, expected: Type, key: str) -> Iterator[tuple[str, Any]]:
             }:
                 yield from _entries(child, child_type, f"{key}.{name}")
     elif isinstance(value, dict) and value:
+        if expected.value and expected.value.kind == "filter":
+            yield key, list(value)  # Their order counts.
         for name, child in value.items():
             yield from _entries(child, expected.value or Type(), f"{key}.{name}")
     elif isinstance(value, list) and any(isinstance(child, dict) for child in value):

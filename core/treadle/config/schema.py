@@ -18,6 +18,7 @@ from treadle.contracts.adapter import Adapter
 from treadle.contracts.callback import Callback
 from treadle.contracts.component import Component, Mark
 from treadle.contracts.dataset import Dataset
+from treadle.contracts.filter import Filter
 from treadle.contracts.launcher import Launcher
 from treadle.contracts.model import Model
 from treadle.contracts.objective import Objective
@@ -31,7 +32,7 @@ from treadle.errors import Refused
 CONTRACTS: dict[str, type[Component]] = {
     "dataset": Dataset, "tokenizer": Tokenizer, "model": Model, "objective": Objective,
     "optimizer": Optimizer, "schedule": Schedule, "strategy": Strategy, "callback": Callback,
-    "launcher": Launcher, "stage": Stage, "adapter": Adapter,
+    "launcher": Launcher, "stage": Stage, "adapter": Adapter, "filter": Filter,
 }  # fmt: skip
 REQUIRED: Any = inspect.Parameter.empty
 

@@ -1,7 +1,7 @@
 """The base of every dataset that consists of text."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from treadle import tools
 from treadle.contracts.dataset import (
@@ -13,6 +13,7 @@ from treadle.contracts.dataset import (
     Window,
     Workspace,
 )
+from treadle.contracts.filter import Filter
 from treadle.contracts.tokenizer import Codec
 from treadle.data.cache import digest
 from treadle.data.packing import Joined, Packed
@@ -32,6 +33,8 @@ class DocumentDataset(Dataset):
     split: Ratios | None = None
     """The shares of train, validation and optionally test, as in `90,5,5`. By default 1% of the
     documents are for validation, and more in a small corpus."""
+    filters: dict[str, Filter] = field(default_factory=dict)
+    """What cleans the documents, in this order: `+data.filters.NAME=near_duplicates`."""
 
     def documents(self) -> Iterable[Document]:
         """Yield the same strings in the same order each time. Empty ones and None are skipped.
@@ -52,7 +55,7 @@ class DocumentDataset(Dataset):
         if (version := self.version()) is None:
             key = tools.corpus.content_hash(Part(key=str, documents=self.documents))
         else:
-            settings = {each.name: getattr(self, each.name) for each in fields(self)} | vars(self)
+            settings = tools.corpus.settings_without_filters(self)
             key = digest(type(self).__qualname__, repr(sorted(settings.items())), version)
         return [Part(key=lambda: key, documents=self.documents)]
 
@@ -78,3 +81,10 @@ class DocumentDataset(Dataset):
                 "again with this one."
             )
         return [Store(info, tokenizer) for info in prepared.stores if info.split == split]
+
+
+def filter_together(
+    sources: Mapping[str, tuple[DocumentDataset, Mapping[str, Filter]]], workspace: Workspace
+) -> Mapping[str, DocumentDataset]:
+    """Copies to `prepare`, after each one's own filters and then those given, all by dotted key."""
+    return tools.corpus.filter_together(sources, workspace)

@@ -1,7 +1,7 @@
 """The units in which a corpus is read."""
 
 import resource
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -88,6 +88,8 @@ class Part:
     """The split of all its documents, or None to assign each by its hash."""
     notes: tuple[str, ...] = ()
     """Sentences for the user, such as which files were left out."""
+    locate: Callable[[Collection[int]], Mapping[int, str]] | None = None
+    """Gives the file and line of the documents with these indices, for messages."""
 
 
 def contents(part: Part) -> Iterator[Content | Skipped]:

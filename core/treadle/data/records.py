@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ import numpy as np
 from treadle.contracts.dataset import Prepared, Samples, Split, Window
 from treadle.contracts.tokenizer import Codec
 from treadle.data.documents import DocumentDataset
-from treadle.data.parts import Arrays, RecordEncoder
+from treadle.data.parts import Arrays, Record, RecordEncoder
 from treadle.data.store import Store
 
 
@@ -42,6 +42,14 @@ class RecordDataset(DocumentDataset):
         self, prepared: Prepared, codec: Codec, split: Split, window: Window, seed: int
     ) -> Samples:
         """Make samples of what `stored` gives."""
+
+    def rewrite_record(self, record: Record, rewrite: Callable[[str], str]) -> Record | None:
+        """The record with `rewrite` applied to each of its texts, or None if that can't be done."""
+        return record if rewrite(record.text) == record.text else None
+
+    def compared_text(self, record: Record) -> str:
+        """What filters tell duplicates by."""
+        return record.text
 
     def stored(self, prepared: Prepared, codec: Codec, split: Split) -> StoredRecords:
         return StoredRecords(self._stores(prepared, codec, split))

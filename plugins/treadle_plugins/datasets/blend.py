@@ -15,6 +15,7 @@ from pydantic import Field
 from treadle import (
     Codec,
     Dataset,
+    Filter,
     Finding,
     FitSample,
     Prepared,
@@ -29,6 +30,7 @@ from treadle import (
     did_you_mean,
 )
 from treadle.data import digest
+from treadle_plugins.datasets.blend_filters import filtered_sources
 from treadle_plugins.datasets.files import key_of, rekeyed
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ class Blend(Dataset):
     weight 0 is only validated on."""
     fit_on: Sequence[str] = ()
     """The sources that a tokenizer learns from. By default all of them, by weight."""
+    filters: dict[str, Filter] = field(default_factory=dict)
+    """What cleans all the sources, after their own filters. Duplicates are found across them."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:
         return self._mistakes(key_of(self, plan)) if plan.prepared is None else ()
@@ -93,11 +97,12 @@ class Blend(Dataset):
             for name, share in self._shares().items()
             if (name in self.fit_on if self.fit_on else share)
         }
+        sources = filtered_sources(self, workspace)
         samples = []
         for name, share in shares.items():
             size = max(max_bytes * share // sum(shares.values()), 1)
             with _within(name):
-                sample = self.sources[name].fit_sample(workspace, size)
+                sample = sources[name].fit_sample(workspace, size)
             if sample is None:
                 return None
             samples.append(sample)
@@ -112,10 +117,11 @@ class Blend(Dataset):
 
     def prepare(self, codec: Codec, workspace: Workspace) -> Prepared:
         shares = self._shares()
+        sources = filtered_sources(self, workspace)
         parts = {}
         for name in shares:
             with _within(name):
-                parts[name] = self.sources[name].prepare(codec, workspace)
+                parts[name] = sources[name].prepare(codec, workspace)
         return Prepared(
             fingerprint=digest(shares, [part.fingerprint for part in parts.values()]),
             stores=tuple(store for part in parts.values() for store in part.stores),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -17,7 +17,7 @@ from treadle_plugins.datasets.downloads import download, file_system
 from treadle_plugins.datasets.files import ARCHIVE_SUFFIXES, File, Selection, rekeyed, survey
 from treadle_plugins.datasets.listing import Listing
 from treadle_plugins.datasets.reader import VERSION, Reader
-from treadle_plugins.datasets.rows import Convert
+from treadle_plugins.datasets.rows import Convert, places
 from treadle_plugins.datasets.streams import COMPRESSED_SUFFIXES, HEAD_BYTES, Extent, suffix_of
 
 if TYPE_CHECKING:
@@ -120,11 +120,14 @@ class Corpus:
                 content = content_of(extents, cache)
                 return digest(VERSION, reader, settings, files, size is None, content)
 
-            def documents() -> Iterator[Any]:
+            def documents(convert: Convert = convert) -> Iterator[Any]:
                 read = (self.reader.read(each, selection, convert) for each in extents)
                 return chain.from_iterable(read)
 
-            return Part(key=key, documents=documents, size=size, split=split)
+            def locate(indices: Collection[int]) -> dict[int, str]:
+                return places(documents, convert, indices)
+
+            return Part(key=key, documents=documents, size=size, split=split, locate=locate)
 
         parts = [part(*each) for each in divided(listing.files, self.reader)]
         notes = tuple(listing.notes(self.reader.encoding))

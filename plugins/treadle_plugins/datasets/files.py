@@ -51,7 +51,8 @@ def key_of(dataset: Component, plan: Plan) -> str:
 
 def rekeyed(message: str, key: str) -> str:
     """A message about `data`, with the keys that overrides need for the dataset at `key`."""
-    return re.sub(r"^data(?=:)|(?<![^\s])data(?=\.[\w.]+[=:])", lambda _: key, message)
+    bare, quoted = r"(?<![^\s])data(?=\.[\w.]+[=:])", r"(?<= ')data(?=\.[\w.]+=)"
+    return re.sub(rf"^data(?=:)|{bare}|{quoted}", lambda _: key, message)
 
 
 @dataclass(frozen=True)

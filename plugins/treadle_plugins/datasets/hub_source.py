@@ -25,7 +25,7 @@ from treadle_plugins.datasets import saved_datasets
 from treadle_plugins.datasets.answers import keep_answer, kept_answer, warn_of_kept
 from treadle_plugins.datasets.files import BLOCK, File, Selection, find, printable
 from treadle_plugins.datasets.reader import VERSION, Reader, converted
-from treadle_plugins.datasets.rows import Convert, Record, Row
+from treadle_plugins.datasets.rows import Convert, Record, Row, places
 from treadle_plugins.datasets.streams import Source, suffix_of
 from treadle_plugins.huggingface_files import hub_errors, is_local
 
@@ -109,9 +109,10 @@ class HubSource:
             for group in [files] if self.limit else [[file] for file in files]:
                 content = [(Path(path).suffixes, hashed) for path, hashed in group]
                 paths = [path for path, _ in group]
-                documents = partial(self._documents, layout, paths, commit, convert)
+                read = partial(self._documents, layout, paths, commit)
+                documents, locate = partial(read, convert), partial(places, read, convert)
                 key = partial(digest, "hub", how, content, self.limit)
-                parts.append(Part(key=key, documents=documents, split=split))
+                parts.append(Part(key=key, documents=documents, split=split, locate=locate))
         notes = tuple(self._unread(layout))
         return [dataclasses.replace(each, notes=notes) for each in parts[:1]] + parts[1:]
 

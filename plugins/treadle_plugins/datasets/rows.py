@@ -1,8 +1,9 @@
 """What every reader yields: records that know their file and row, and rows that are skipped."""
 
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeAlias
 
 from treadle import Refused
@@ -125,3 +126,12 @@ class Record:
 Row: TypeAlias = Record | Skipped
 Convert: TypeAlias = Callable[[Record], Iterable[Any]]
 """Gives the documents that a dataset makes of a record, or `Skipped`."""
+
+
+def places(
+    read: Callable[[Convert], Iterable[Any]], convert: Convert, indices: Collection[int]
+) -> dict[int, str]:
+    """The file and row of the documents at `indices` among those that `read(convert)` gives."""
+    origins = read(lambda record: [record for _ in convert(record)])
+    needed = enumerate(islice(origins, max(indices) + 1))
+    return {index: record.where() for index, record in needed if index in indices}

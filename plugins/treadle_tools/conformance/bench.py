@@ -30,7 +30,10 @@ SECONDS = 300
 CALLBACK = "trial"
 """What a callback on trial is called in the recipe."""
 
-_SLOTS = {"dataset": "data", "callback": "callbacks", "adapter": "model.adapter"}
+_SLOTS = {
+    "dataset": "data", "callback": "callbacks", "adapter": "model.adapter",
+    "filter": "data.filters.trial",
+}  # fmt: skip
 _SHORT = (
     f"train.steps={STEPS}", "train.seq_len=16", "train.global_batch=6", "train.micro_batch=6",
     "train.log_every=1", "train.eval_every=2", "train.eval_tokens=96", "train.compile=false",
@@ -67,6 +70,8 @@ class Bench:
         subject: Any = self.trial.subject
         if self.kind == "adapter":
             return tools.load("partners")(True, subject)  # type: ignore[no-any-return]
+        if self.kind == "filter":
+            return tools.load("filter_partners")(subject, self.folder)  # type: ignore[no-any-return]
         if self.kind == "callback":
             from treadle_tools.conformance.probe import Probe
 
@@ -101,6 +106,8 @@ class Bench:
 
     def fresh(self) -> Any:
         """A new instance of the subject."""
+        if self.kind == "filter":
+            return self.plan.config.build("data").filters["trial"]
         built = self.plan.config.build(self.slot)
         return built[CALLBACK] if self.kind == "callback" else built
 

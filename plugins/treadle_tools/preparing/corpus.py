@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import xxhash
@@ -23,19 +22,29 @@ from treadle.data.progress import Progress
 from treadle.data.splits import SPLITS, Splitter, choose_splitter
 from treadle.data.store import FORMAT, Store
 from treadle.errors import Refused
+from treadle_tools.preparing.filtering.report import with_report
+from treadle_tools.preparing.filtering.together import (
+    filter_together,
+    filtered_parts,
+    settings_without_filters,
+)
 from treadle_tools.preparing.fit_sample import draw
 from treadle_tools.preparing.pieces import Checksum, Encoder, Task
 from treadle_tools.preparing.workers import affordable, run_tasks
 
+__all__ = ["content_hash", "filter_together", "fit_sample", "prepare", "settings_without_filters"]
+
 
 def fit_sample(dataset: DocumentDataset, workspace: Workspace, max_bytes: int) -> FitSample:
-    return draw(*_divided(dataset, workspace), max_bytes)
+    parts, _ = filtered_parts(dataset, workspace)
+    return draw(parts, choose_splitter(dataset.split, parts, workspace.cache), max_bytes)
 
 
 def prepare(
     dataset: DocumentDataset, codec: Codec, workspace: Workspace, records: RecordEncoder | None
 ) -> Prepared:
-    parts, splitter = _divided(dataset, workspace)
+    parts, report = filtered_parts(dataset, workspace)
+    splitter = choose_splitter(dataset.split, parts, workspace.cache)
     tokenizer = codec.fingerprint()
     workers = affordable(workspace.workers)
     encoding = digest(FORMAT, tokenizer, _framing(codec))
@@ -55,7 +64,7 @@ def prepare(
                 cache=workspace.cache,
                 records=records,
             )
-            run_tasks(encoder, group, min(workers, len(group)))
+            run_tasks(encoder, group, min(workers, len(group)), "tokenizing")
     prepared = _gathered(tasks, codec, tokenizer)
     notes = (note for part in parts for note in part.notes)
     prepared = replace(prepared, notes=(*notes, *prepared.notes))
@@ -66,12 +75,7 @@ def prepare(
         raise Refused(
             "data.split: no document is left to train on. Add documents, or use data.split=100,0."
         )
-    return prepared
-
-
-def _divided(dataset: DocumentDataset, workspace: Workspace) -> tuple[list[Part], Splitter]:
-    parts = [replace(part, key=cache(part.key)) for part in dataset.parts(workspace)]
-    return parts, choose_splitter(dataset.split, parts, workspace.cache)
+    return with_report(prepared, report) if report else prepared
 
 
 def _framing(codec: Codec) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""Runs encoding tasks in forked processes, alongside any others that share the cache.
+"""Runs tasks in forked processes, alongside any others that share the cache.
 
 Forking spares the codec and the dataset from being pickled: they may be defined in a recipe file.
 """
@@ -8,9 +8,10 @@ import multiprocessing
 import os
 import signal
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from typing import Protocol
 
 import psutil
 from filelock import Timeout
@@ -19,17 +20,26 @@ from treadle import parent
 from treadle.data.cache import lock_for
 from treadle.data.progress import Progress, say
 from treadle.errors import Failed
-from treadle_tools.preparing.pieces import Encoder, Task
+from treadle_tools.preparing.pieces import Task
 
 _POLL_SECONDS = 0.1
 _BYTES_PER_WORKER = 400 * 10**6
 
 
+class Work(Protocol):
+    """What is done with each part: encoding or filtering."""
+
+    @property
+    def threads(self) -> int: ...
+
+    def run(self, task: Task, advance: Callable[[int], None]) -> None: ...
+
+
 class _Shared:
     """What the workers inherit. The numbers have one writer each, so a kill leaves no lock held."""
 
-    def __init__(self, encoder: Encoder, tasks: Sequence[Task]) -> None:
-        self.encoder = encoder
+    def __init__(self, work: Work, tasks: Sequence[Task]) -> None:
+        self.work = work
         self.tasks = tasks
         self.parent = os.getpid()
         self.done = multiprocessing.RawArray("q", len(tasks))
@@ -44,9 +54,9 @@ def affordable(workers: int) -> int:
     return max(min(workers, psutil.virtual_memory().available // _BYTES_PER_WORKER), 1)
 
 
-def run_tasks(encoder: Encoder, tasks: Sequence[Task], processes: int) -> None:
+def run_tasks(work: Work, tasks: Sequence[Task], processes: int, doing: str) -> None:
     """Finish all `tasks`: first those that no other process holds, and then the rest."""
-    shared = _Shared(encoder, tasks)
+    shared = _Shared(work, tasks)
     sizes = [task.part.size for task in tasks]
     total = None if None in sizes else sum(size or 0 for size in sizes)
     context = multiprocessing.get_context("fork")
@@ -65,13 +75,13 @@ def run_tasks(encoder: Encoder, tasks: Sequence[Task], processes: int) -> None:
         return [index for index, done in zip(indices, futures, strict=True) if not done.result()]
 
     try:
-        with Progress("Tokenizing", total) as progress:
+        with Progress(doing.capitalize(), total) as progress:
             if held := sweep(range(len(tasks)), patient=False):
                 say("Waiting for another process that is preparing the same data")
                 sweep(held, patient=True)
     except BrokenProcessPool:
         raise Failed(
-            "A process that was tokenizing died, perhaps for lack of memory. Finished pieces are "
+            f"A process that was {doing} died, perhaps for lack of memory. Finished pieces are "
             "kept: run the command again, with more memory or on fewer cores."
         ) from None
     finally:
@@ -86,7 +96,7 @@ def _start_worker(shared: _Shared) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The pool that Rust libraries share would otherwise take every core in every worker.
-    os.environ["RAYON_NUM_THREADS"] = str(shared.encoder.threads)
+    os.environ["RAYON_NUM_THREADS"] = str(shared.work.threads)
     parent.die_with(shared.parent)
 
 
@@ -109,7 +119,7 @@ def _work(index: int, patient: bool) -> bool:
                 return False
     try:
         if not task.is_done():
-            _shared.encoder.run(task, advance)
+            _shared.work.run(task, advance)
     finally:
         lock.release()
     if task.part.size is not None:

@@ -105,6 +105,10 @@ def _recipe_values(kind: str, module: str, name: str, own_import: str) -> dict[s
     }
     if kind == "callback":
         slots["callbacks"] = f'{{"{module}": conf({name})()}}'
+    elif kind == "filter":
+        filters = f'filters={{"{module}": conf({name})()}}'
+        settings = ("paths=(str(SOURCES),)", 'include=("*.py",)', filters)
+        slots["data"] = "conf(Text)(\n" + "".join(f"        {s},\n" for s in settings) + "    )"
     elif kind == "adapter":
         slots["model"] = f"conf(Llama)(layers=2, width=64, heads=4, adapter=conf({name})())"
     elif kind == "stage":

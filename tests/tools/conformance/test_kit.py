@@ -38,6 +38,8 @@ FAULTS = [
     ("dataset", "cursor", "samples are independent of layout", "were read before it"),
     ("dataset", "ids", "samples fit the window and vocabulary", "outside the vocabulary"),
     ("dataset", "leak", "splits are disjoint", "in the train split too"),
+    ("filter", broken.RememberingFilter, "answers from the text alone", "subclass DuplicateFilter"),
+    ("filter", broken.WordyFilter, "takes any text", "ZeroDivisionError"),
     ("tokenizer", "lossy", "round trips", "lossless = False"),
     ("tokenizer", "special", "special tokens stay text", "'</s>'"),
     ("tokenizer", "fingerprint", "is the same in another process", "fingerprint is not stable"),

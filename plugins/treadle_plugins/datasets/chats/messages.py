@@ -2,9 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from treadle.data import digest
 from treadle_plugins.datasets.rows import Record, listed, matching
 
 Message: TypeAlias = dict[str, Any]
@@ -19,6 +21,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), "tool"),
 }
+_WORDED = ("reasoning_content", "reasoning", "thinking", "content")
 _MALFORMED = "chats with a malformed message"
 _PYTHON_MESSAGES = re.compile(r"\[\{(?=.*'(role|from)': ')(?=.*'(content|value)': )", re.DOTALL)
 """A list of messages as Python prints it, which is how pandas writes one into a CSV cell."""
@@ -52,6 +55,43 @@ class Conversation:
         """All that comes before the first reply."""
         prompt = self.messages[: self.replies()[0]]
         return "\n".join(message["content"] for message in prompt)
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> "Conversation":
+        """With `rewrite` applied to each message's content, reasoning and tool calls' arguments."""
+
+        def within(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: within(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return [within(each) for each in value]
+            return rewrite(value) if isinstance(value, str) else value
+
+        def message(given: Message) -> Message:
+            new = given | {key: within(given[key]) for key in _WORDED if key in given}
+            if "tool_calls" in given:
+                new["tool_calls"] = [call(each) for each in given["tool_calls"]]
+            return new
+
+        def call(given: dict[str, Any]) -> dict[str, Any]:
+            function = given["function"]
+            return given | {"function": function | {"arguments": within(function["arguments"])}}
+
+        return replace(self, messages=[message(each) for each in self.messages])
+
+    def compared(self) -> str:
+        """The text that duplicates are found by.
+
+        A system prompt or a list of tools counts as one word. Whole, a long one would make all the
+        chats that share it look alike.
+        """
+        lines = [digest(repr(self.tools))] if self.tools else []
+        for message in self.messages:
+            if message["role"] == "system":
+                lines.append(digest(message["content"]))
+            else:
+                lines += [str(message[key]) for key in _WORDED if key in message]
+                lines += [repr(call["function"]) for call in message.get("tool_calls", ())]
+        return "\n".join(lines)
 
 
 def cell(row: Record, field: str) -> Any:

@@ -16,6 +16,7 @@ from pydantic import Field
 
 from treadle import (
     Codec,
+    Filter,
     Finding,
     LocalPath,
     PathOrName,
@@ -125,12 +126,15 @@ class Templated(RecordDataset):
         except BadChat as error:
             yield row.bad(*error.args)
             return
-        # A lone surrogate is refused with its row when the record is encoded.
-        text, subject = (
-            each.encode(errors="replace").decode()
-            for each in ("\n".join(c.text() for c in conversations), conversations[0].subject())
-        )
-        yield Record(value=(conversations, row), text=text, subject=subject)
+        yield _record(conversations, row)
+
+    def rewrite_record(self, record: Record, rewrite: Callable[[str], str]) -> Record:
+        conversations, row = record.value
+        rewritten = [chat.rewritten(rewrite) for chat in conversations]
+        return record if rewritten == conversations else _record(rewritten, row)
+
+    def compared_text(self, record: Record) -> str:
+        return _encodable("\n".join(chat.compared() for chat in record.value[0]))
 
     def _source(self) -> Corpus | HubSource:
         reader = Reader(
@@ -212,7 +216,9 @@ class Templated(RecordDataset):
         if any(finding.level == "error" for finding in findings):
             return
         if plan.prepared is None:
-            yield from self._preview(plan, key)
+            # Filters may remove or mend the very rows that a preview would object to.
+            if not any(isinstance(each, Filter) for _, each in plan.components()):
+                yield from self._preview(plan, key)
             return
         with contextlib.suppress(Refused):  # As for a blend's source that is left with nothing.
             for split in SPLITS:
@@ -288,6 +294,17 @@ class Templated(RecordDataset):
             message += f": {cut:,} are cut, and {dropped:,} are dropped."
             is_hopeless = dropped == total and which == "the"
             yield Finding("error" if is_hopeless else "warning", f"{key}.overlong", message, fix)
+
+
+def _record(conversations: list[Conversation], row: rows.Record) -> Record:
+    text = _encodable("\n".join(chat.text() for chat in conversations))
+    subject = _encodable(conversations[0].subject())
+    return Record(value=(conversations, row), text=text, subject=subject)
+
+
+def _encodable(text: str) -> str:
+    """A lone surrogate is refused with its row when the record is encoded."""
+    return text.encode(errors="replace").decode()
 
 
 @dataclass(frozen=True)
