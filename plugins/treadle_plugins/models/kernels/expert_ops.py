@@ -1,0 +1,105 @@
+"""Sends each token to its experts and sums their answers. No token is dropped.
+
+    y[t] = sum over j of weights[t, j] · expert[chosen[t, j]](x[t])
+
+The pairs (t, j) are sorted by expert, so that one grouped matmul serves all experts. Every shape is
+known beforehand and the experts' sizes stay on the device, so a block compiles whole, and the host
+never waits. Both ways, rows are only read by index, never added to by index: a GPU's atomic adds
+would sum in a different order each time, and a resumed run wouldn't repeat.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from treadle.nn import Experts
+
+
+def mix(experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """`x` is (tokens, width). `chosen` and `weights` are (tokens, active)."""
+    in_order, order = chosen.flatten().sort(stable=True)
+    bounds = torch.searchsorted(in_order, torch.arange(experts.count + 1, device=x.device))
+    pairs = torch.arange(len(order), device=x.device)
+    places = torch.empty_like(order).scatter(0, order, pairs).view_as(chosen)
+    tokens = order // chosen.shape[1]
+    rows = _Spread.apply(x, tokens, places)  # type: ignore[no-untyped-call]
+    answers = experts(rows, weights.flatten().gather(0, order), bounds[1:] - bounds[:-1])
+    return _Collect.apply(answers, tokens, places)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Spread(torch.autograd.Function):
+    """From tokens to rows. Row r is for token `tokens[r]`, and token t has the rows `places[t]`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return x[tokens]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (places,) = ctx.saved_tensors
+        return gradient[places].sum(1), None, None
+
+
+class _Collect(torch.autograd.Function):
+    """From rows to each token's sum. It and `_Spread` are each other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        return rows[places].sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (tokens,) = ctx.saved_tensors
+        return gradient[tokens], None, None
+
+
+@torch.library.custom_op("treadle::grouped_matmul", mutates_args=())
+def grouped_matmul(rows: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
+    """The next `sizes[i]` rows times `matrices[i]`, for each i. The sizes add up to all rows."""
+    if _suits_grouped_mm(rows, matrices.shape[2]):
+        return functional.grouped_mm(rows.contiguous(), matrices, offs=_ends(sizes))
+    groups = rows.split(sizes.tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+
+@torch.library.custom_op("treadle::grouped_outer", mutates_args=())
+def _grouped_outer(left: Tensor, right: Tensor, sizes: Tensor) -> Tensor:
+    """`left.T @ right` over each group of rows, stacked. A group without rows gives zeros."""
+    if _suits_grouped_mm(left, right.shape[1]):
+        return functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=_ends(sizes))
+    lefts, rights = left.split(sizes.tolist()), right.split(sizes.tolist())
+    return torch.stack([a.T @ b for a, b in zip(lefts, rights, strict=True)])
+
+
+def _suits_grouped_mm(rows: Tensor, outputs: int) -> bool:
+    """It needs rows of a multiple of 16 bytes. Otherwise, and on a CPU, a plain loop does it."""
+    is_aligned = rows.shape[1] % 8 == 0 and outputs % 8 == 0
+    return rows.is_cuda and rows.dtype == torch.bfloat16 and is_aligned and len(rows) > 0
+
+
+def _ends(sizes: Tensor) -> Tensor:
+    return sizes.cumsum(0, dtype=torch.int32)
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    rows, matrices, sizes = ctx.saved_tensors
+    rows_need, matrices_need, _ = ctx.needs_input_grad
+    return (
+        grouped_matmul(gradient, matrices.mT, sizes) if rows_need else None,
+        # Transposed, as the matrices are, so that the weight's gradient is contiguous.
+        _grouped_outer(gradient, rows, sizes).mT if matrices_need else None,
+        None,
+    )
+
+
+grouped_matmul.register_autograd(_backward, setup_context=_keep_inputs)
+grouped_matmul.register_fake(lambda rows, stack, _: rows.new_empty(rows.shape[0], stack.shape[2]))
+_grouped_outer.register_fake(lambda a, b, sizes: a.new_empty(len(sizes), a.shape[1], b.shape[1]))
