@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 class Muon(AdamW):
     """Orthogonalises the momentum of each matrix in the blocks. AdamW updates everything else.
 
-    Each part of a fused projection is a matrix of its own. Updates are scaled to the size of
-    AdamW's, so one `lr` and one `weight_decay` serve both; `betas` and `eps` are AdamW's.
+    Each part of a fused projection, and of each expert, is a matrix of its own. Updates are scaled
+    to the size of AdamW's, so one `lr` and one `weight_decay` serve both; `betas` and `eps` are
+    AdamW's.
     """
 
     lr: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2e-3

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle import Update, Updater
-from treadle.nn import Fused, Network, Shard
+from treadle.nn import Experts, Fused, Network, Shard
 
 if TYPE_CHECKING:
     from treadle_plugins.optimizers.muon import Muon
@@ -24,14 +24,15 @@ _STACK_ELEMENTS = 1 << 27
 
 
 def hidden_matrices(network: Network) -> dict[str, Fused]:
-    """The blocks' matrices, each with how it divides into parts."""
+    """The blocks' matrices, each with how it divides into parts. Experts have a stack of them."""
     structure, found = network.structure, {}
+    stacked = {p for m in network.modules() if isinstance(m, Experts) for p in m.parameters()}
     for name, tensor in network.named_parameters():
         module = name.rpartition(".")[0]
         in_block = any(name.startswith(f"{block}.") for block in structure.blocks)
         is_table = isinstance(network.get_submodule(module), torch.nn.Embedding)
-        if in_block and tensor.ndim == 2 and not is_table:
-            found[name] = structure.match(structure.fused, module) or Fused((len(tensor),))
+        if in_block and tensor.ndim == (3 if tensor in stacked else 2) and not is_table:
+            found[name] = structure.match(structure.fused, module) or Fused((tensor.shape[-2],))
     return found
 
 
@@ -68,14 +69,16 @@ class MuonUpdater(Updater):
         self.stacks = [
             (names[first : first + size], fused)
             for (shape, fused), names in alike.items()
-            for size in [max(1, _STACK_ELEMENTS // math.prod(shape))]
+            for size in [max(1, _STACK_ELEMENTS // math.prod(shape)) if len(shape) == 2 else 1]
             for first in range(0, len(names), size)
         ]
-        self.divided = any(parameters[n].local.shape != parameters[n].shape for n in matrices)
+        # Whether any rank has only a part of a matrix (2 dimensions), or of an expert's (3).
+        shards = [parameters[name] for name in matrices]
+        self.divided = {len(s.shape) for s in shards if s.local.shape[-2:] != s.shape[-2:]}
         if dist.is_initialized() and matrices:
             answers: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(answers, self.divided)
-            self.divided = any(answers)
+            self.divided = set().union(*answers)
 
     def step(self, update: Update) -> None:
         beta, go = self.settings.momentum, 1 - update.skip
@@ -87,16 +90,22 @@ class MuonUpdater(Updater):
             momenta = [self.momenta[name].local for name in names]
             torch._foreach_lerp_(momenta, list(gradients), 1 - beta)
             ahead = gradients.lerp_(torch.stack(momenta), beta)  # Nesterov's look-ahead.
-            moves = self._directions(self._wholes(shards, ahead), fused) * (-update.lr * go)
+            moves = self._moves(shards, ahead, fused, -update.lr * go)
             weights = [shard.local for shard in shards]
             torch._foreach_mul_(weights, shrink)
-            torch._foreach_add_(weights, [s.cut(m) for s, m in zip(shards, moves, strict=True)])
+            torch._foreach_add_(weights, moves)
         self.rest.step(update)
 
-    def _wholes(self, shards: Sequence[Shard], pieces: Tensor) -> Tensor:
-        if not self.divided:
-            return pieces
-        return torch.stack([s.like(p).gather() for s, p in zip(shards, pieces, strict=True)])
+    def _moves(
+        self, shards: Sequence[Shard], pieces: Tensor, fused: Fused, rate: Tensor
+    ) -> list[Tensor]:
+        """This rank's piece of each move. Where ranks hold whole experts, they needn't talk."""
+        if is_divided := len(shards[0].shape) in self.divided:
+            pieces = torch.stack([s.like(p).gather() for s, p in zip(shards, pieces, strict=True)])
+        if not pieces.numel():
+            return list(pieces)
+        moves = self._directions(pieces.flatten(0, -3), fused).view_as(pieces) * rate
+        return [s.cut(m) if is_divided else m for s, m in zip(shards, moves, strict=True)]
 
     def _directions(self, wholes: Tensor, fused: Fused) -> Tensor:
         parts = []

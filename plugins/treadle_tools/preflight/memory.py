@@ -9,11 +9,14 @@ moment, by the loss or by one block's backward pass, so the larger of the two co
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import nn
 
+from treadle.nn import Experts
 from treadle.nn.loss import chunk_rows
 
 if TYPE_CHECKING:
@@ -61,7 +64,7 @@ def estimate(plan: Plan, micro_batch: int) -> Memory:
     return Memory(
         weights=int(_weights(plan) + _frozen_models(plan)),
         gradients=int(_gradients(plan)),
-        optimizer=int(trained * _share_of_state(plan) * plan.optimizer.state_bytes),
+        optimizer=int(_trained_here(plan) * plan.optimizer.state_bytes),
         activations=int(kept + _frozen_states(plan)),
         workspace=int(max(_loss(plan, tokens), backward, _frozen_pass(plan, tokens))),
         available=int(plan.hardware.memory * USABLE / ranks_sharing),
@@ -79,6 +82,15 @@ def _master(plan: Plan) -> int:
     return 2 if plan.optimizer.weight_precision == "bf16" else _FP32
 
 
+def _experts(module: nn.Module) -> list[Experts]:
+    return [each for each in module.modules() if isinstance(each, Experts)]
+
+
+def _with_whole_experts(count: Callable[[nn.Module], int], module: nn.Module, plan: Plan) -> int:
+    """`count`, to be divided by `tp`. Each of its ranks holds the experts whole, so they count more."""
+    return count(module) + (plan.layout.tp - 1) * sum(map(count, _experts(module)))
+
+
 def _trained(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if p.requires_grad)
 
@@ -91,7 +103,8 @@ def _frozen_bytes(module: nn.Module, plan: Plan) -> int:
 
 def _working_bytes(module: nn.Module, plan: Plan) -> float:
     """All the weights with which a rank runs `module`."""
-    return (_trained(module) * _working(plan) + _frozen_bytes(module, plan)) / plan.layout.tp
+    frozen = _with_whole_experts(partial(_frozen_bytes, plan=plan), module, plan)
+    return (_with_whole_experts(_trained, module, plan) * _working(plan) + frozen) / plan.layout.tp
 
 
 def _blocks(plan: Plan) -> list[nn.Module]:
@@ -106,10 +119,16 @@ def _share_of_state(plan: Plan) -> float:
     return 1 / (layout.shards * layout.cp * layout.tp * layout.stages)
 
 
+def _trained_here(plan: Plan) -> float:
+    """How many of the weights that train one device stores."""
+    return _with_whole_experts(_trained, plan.network, plan) * _share_of_state(plan)
+
+
 def _weights(plan: Plan) -> float:
     """The stored weights, and the copies that the network runs with."""
     network, layout = plan.network, plan.layout
-    stored = _trained(network) * _master(plan) + _frozen_bytes(network, plan)
+    trained = _with_whole_experts(_trained, network, plan)
+    frozen = _with_whole_experts(partial(_frozen_bytes, plan=plan), network, plan)
     copies = 0.0
     if layout.gathers:
         # Weights outside the blocks stay gathered. So do the running block's and the next one's.
@@ -118,8 +137,8 @@ def _weights(plan: Plan) -> float:
         if not layout.keeps_gathered:
             copies += 2 * max(blocks, default=0) - sum(blocks) / layout.stages
     elif _working(plan) != _master(plan):
-        copies = _trained(network) * _working(plan) / (layout.tp * layout.stages)
-    return stored * _share_of_state(plan) + copies
+        copies = trained * _working(plan) / (layout.tp * layout.stages)
+    return (trained * _master(plan) + frozen) * _share_of_state(plan) + copies
 
 
 def _frozen_models(plan: Plan) -> float:
@@ -127,7 +146,7 @@ def _frozen_models(plan: Plan) -> float:
     others = sum(_weights(other) for other in plan.frozen_plans.values())
     if not plan.keeps_start:
         return others
-    return others + _trained(plan.network) * _master(plan) * _share_of_state(plan)
+    return others + _trained_here(plan) * _master(plan)
 
 
 def _frozen_states(plan: Plan) -> float:
@@ -147,12 +166,13 @@ def _frozen_pass(plan: Plan, tokens: float) -> float:
 
 def _gradients(plan: Plan) -> float:
     """The stored gradients and, if they are sharded, the whole ones that wait to be summed."""
-    stored = _trained(plan.network) * _master(plan) * _share_of_state(plan)
-    if not plan.layout.gathers:
-        return stored
+    stored, blocks = _trained_here(plan) * _master(plan), _blocks(plan)
+    if not plan.layout.gathers:  # A block's experts get a gradient of their own, which is added.
+        experts = max((sum(map(_trained, _experts(block))) for block in blocks), default=0)
+        return stored + experts * _working(plan)
     head = _trained(plan.network.head_layer) * _working(plan)
-    block = max(map(_trained, _blocks(plan)), default=0) * (_working(plan) + _FP32)
-    return stored + (head + block) / plan.layout.tp
+    largest = max((_with_whole_experts(_trained, block, plan) for block in blocks), default=0)
+    return stored + (head + largest * (_working(plan) + _FP32)) / plan.layout.tp
 
 
 def _loss(plan: Plan, tokens: float) -> float:
@@ -196,8 +216,9 @@ def saved_per_token(block: nn.Module, plan: Plan, recompute: str) -> float:
     outputs, inputs = sum(rows for rows, _ in shapes), sum(columns for _, columns in shapes)
     if recompute == "full":
         return width / tp
+    routed = sum(_saved_by_experts(each, plan, recompute) for each in _experts(block))
     if recompute == "selective":  # Uncompiled, the last matmul's output is kept too.
-        return (outputs + (width if plan.compile else 2 * width)) / tp
+        return (outputs + (width if plan.compile else 2 * width) + routed) / tp
     values: float = outputs + inputs
     gathered: float = _gathered_inputs(block, plan) * (1 - 1 / tp)
     if plan.precision == "fp8" and any(type(m) is nn.Linear for m in block.modules()):
@@ -205,7 +226,24 @@ def saved_per_token(block: nn.Module, plan: Plan, recompute: str) -> float:
         gathered /= 2
     if not plan.compile:
         values *= 1.4
-    return max(width, values) / tp + gathered
+    return (max(width, values) + routed) / tp + gathered
+
+
+def _saved_by_experts(experts: Experts, plan: Plan, recompute: str) -> float:
+    """The values kept for a token by its active experts and by their router, which works in fp32.
+
+    The experts' answers are only summed, so backward doesn't need them.
+    """
+    width, fp32 = plan.network.head_layer.weight.shape[1], _FP32 / _working(plan)
+    shapes = [p.shape[1:] for p in experts.parameters() if p.ndim == 3]
+    outputs, inputs = sum(rows for rows, _ in shapes), sum(columns for _, columns in shapes)
+    if recompute == "selective":
+        kept = outputs - width if plan.compile else outputs
+        return experts.active * kept + experts.count * fp32
+    inner = outputs - width + inputs - width
+    if not plan.compile:  # The activation's steps are kept too.
+        inner *= 5 / 3
+    return experts.active * (width + inner) + width + (width + 2 * experts.count) * fp32
 
 
 def _gathered_inputs(block: nn.Module, plan: Plan) -> int:
@@ -226,13 +264,16 @@ def _backward_per_token(block: nn.Module, plan: Plan) -> float:
     needed = saved_per_token(block, plan, "none")
     if not plan.compile:
         return 1.5 * needed
-    return needed + max((rows for rows, _ in _matrix_shapes(block)), default=0) / plan.layout.tp
+    widths = [rows for rows, _ in _matrix_shapes(block)]
+    for experts in _experts(block):  # The gradients on both sides of a grouped matmul.
+        widths += [experts.active * sum(p.shape[1:]) for p in experts.parameters()]
+    return needed + max(widths, default=0) / plan.layout.tp
 
 
 def _matrix_shapes(block: nn.Module) -> list[tuple[int, int]]:
-    """The outputs and inputs of each matmul. A quantised weight's own shape wouldn't tell."""
+    """The outputs and inputs of each matmul but the experts'. A quantised weight wouldn't tell."""
     layers = [module for module in block.modules() if isinstance(module, nn.Linear)]
-    if layers:
+    if layers or _experts(block):
         return [(layer.out_features, layer.in_features) for layer in layers]
     return [(p.shape[-2], p.shape[-1]) for p in block.parameters() if p.ndim >= 2]
 
