@@ -70,6 +70,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(conf(tokenizers.Extended)(base=str(vocabulary), new_tokens=40)),
         Trial(conf(models.Llama)(layers=2, width=32, heads=4, kv_heads=2)),
         Trial(conf(models.Gemma)(layers=2, width=32, heads=4, kv_heads=2, version=2, window=8)),
+        Trial(conf(models.LlamaMoE)(layers=2, width=32, heads=4, shared=1, dense_layers=1)),
         Trial(conf(models.GPT)(layers=2, width=32, heads=4)),
         Trial(conf(models.Bert)(layers=2, width=32, heads=4)),
         Trial(conf(models.HF)(layers=2, width=32, heads=4)),

@@ -32,6 +32,7 @@ _AS_STORED = ("activation_function", "head_dim", "hidden_act", "n_inner", "num_k
 PORTS = {
     "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama",
     "gemma2": "gemma", "gemma3_text": "gemma", "gpt2": "gpt", "bert": "bert",
+    "qwen3_moe": "llama_moe", "mixtral": "llama_moe",
 }  # fmt: skip
 
 

@@ -52,6 +52,9 @@ class Family:
 
 
 FAMILIES = {
+    "glm4_moe": Family(
+        architecture="Glm4MoeForCausalLM", positions=131_072, kv_heads=8, norm_eps=1e-5
+    ),
     "llama": Family(architecture="LlamaForCausalLM", positions=2048),
     "mistral": Family(
         architecture="MistralForCausalLM", positions=131_072, kv_heads=8, window_switch=False
