@@ -87,7 +87,7 @@ def _experts(module: nn.Module) -> list[Experts]:
 
 
 def _with_whole_experts(count: Callable[[nn.Module], int], module: nn.Module, plan: Plan) -> int:
-    """`count`, to be divided by `tp`. Each of its ranks holds the experts whole, so they count more."""
+    """`count`, to be divided by `tp`. Experts count `tp` times, as each rank has them whole."""
     return count(module) + (plan.layout.tp - 1) * sum(map(count, _experts(module)))
 
 
