@@ -3,6 +3,9 @@
 `prepare` does the whole stage, or with I/N only that share of the data. `train` is one rank. It
 reads RANK, LOCAL_RANK, WORLD_SIZE and LOCAL_WORLD_SIZE, and meets the others through the file
 TREADLE_RENDEZVOUS or else at MASTER_ADDR and MASTER_PORT. Any other stage is one process.
+
+A rank that is started with TREADLE_STANDBY, set to the run's cache folder, only imports. It then
+waits for a line on its input: a JSON object of variables to add. The run needn't exist until then.
 """
 
 import contextlib

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from treadle_tools.preparing import corpus
     from treadle_tools.provenance import manifest
     from treadle_tools.recovery import entry as recovery
+    from treadle_tools.starting import entry as starting
 
 __all__ = [
     "corpus", "diagnoses", "manifest", "memory", "preflight", "recovery", "sampling", "scheduled",
-    "suggestions",
+    "starting", "suggestions",
 ]  # fmt: skip
 
 

@@ -36,9 +36,8 @@ def treadle(*arguments, expect=0):
 
 def enter_trial_forking_ranks(*arguments):
     """A sweep's trial whose launcher forks its ranks, which spares each the import of torch."""
-    from forked import _Rank
-    from treadle_plugins.launchers import processes
+    from forked import fork_ranks
     from treadle_tools.sweeps.processes import _enter
 
-    processes._start = _Rank
+    fork_ranks()
     _enter(*arguments)

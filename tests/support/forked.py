@@ -124,7 +124,6 @@ def _main(arguments, environment, output, folder, before):
     import torch
 
     from treadle import cli
-    from treadle_plugins.launchers import processes
 
     os.chdir(folder)
     os.environ.clear()
@@ -138,8 +137,16 @@ def _main(arguments, environment, output, folder, before):
     if os.getpgid(0) != os.getpid():
         os.setpgid(0, 0)
     torch.set_num_threads(1)
-    processes._start = _Rank
+    fork_ranks()
     cli.main(arguments)
+
+
+def fork_ranks():
+    """From now on this process forks its ranks, which then have nothing to import early."""
+    from treadle_plugins.launchers import processes
+
+    processes._start = _Rank
+    processes.start_early = lambda job: contextlib.nullcontext()
 
 
 class _Rank:

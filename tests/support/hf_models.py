@@ -10,7 +10,7 @@ from treadle_plugins.tokenizers import Bytes
 
 CODEC = Bytes().build(())
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 _SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
 _DECODER = {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 2}

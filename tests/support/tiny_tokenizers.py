@@ -13,7 +13,7 @@ from treadle_plugins.tokenizers import HF
 
 GPT2 = "openai-community/gpt2"
 BERT = "google-bert/bert-base-uncased"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 SAMPLES = [
     "Hello, World! It's 2024: pay $1,234.56",
@@ -25,10 +25,11 @@ SAMPLES = [
 
 @cache
 def real(name):
+    """The tokenizer of a model on the hub. If the hub doesn't serve it, the test is skipped."""
     try:
         return HF(path=name).build(())
     except Refused as error:
-        if "can't be reached" not in str(error):
+        if "can't be reached" not in str(error) and "gated, private or missing" not in str(error):
             raise
         pytest.skip(f"{name} can't be downloaded")
 

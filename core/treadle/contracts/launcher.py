@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
@@ -42,6 +43,10 @@ class Launcher(Component, ABC):
     @abstractmethod
     def launch(self, job: Job) -> int:
         """Run or submit `job`, whose settings have been checked, and return the exit status."""
+
+    def expecting(self, job: Job) -> AbstractContextManager[object]:
+        """Open from before `job` is checked until `launch` ends, for work that can start early."""
+        return nullcontext()
 
     def shape(self, hardware: Hardware) -> tuple[int, int]:
         """The number of nodes, and of ranks on each."""

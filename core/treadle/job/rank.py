@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import socket
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from treadle import tools
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
-from treadle.ranks import flight_recorder
 from treadle.ranks.reporter import Reporter
 from treadle.ranks.watchdog import Watchdog
 from treadle.store import errors, lease
@@ -23,6 +20,7 @@ _LEAST_JOIN_SECONDS = 60
 
 
 def run_rank(folder: RunFolder) -> int:
+    tools.starting.stand_by_if_asked(folder)
     # A launcher that holds the lease also reports the errors. Without one, rank 0 holds it.
     number = int(os.environ.get(lease.ENVIRONMENT, 0))
     reporter = Reporter(folder, int(os.environ.get("RANK", 0)), supervised=bool(number))
@@ -31,10 +29,11 @@ def run_rank(folder: RunFolder) -> int:
     with contextlib.ExitStack() as cleanup:
         try:
             reporter.open_log()
-            _allow_many_files()
-            flight_recorder.switch_on(folder.logs)
-            plan = open_plan(folder)
+            config = folder.config()
+            tools.starting.set_up_process(folder, config.cache)
+            plan = Plan.open(folder, config)
             configure_torch(plan)
+            tools.starting.import_fabric()
             return _train(plan, folder, reporter, cleanup)
         except BaseException as error:  # A callback's `sys.exit(0)` is no success either.
             return reporter.failed(_explained(error, plan))
@@ -81,32 +80,6 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
     peers.barrier()  # A launcher may take the first exit for the end of all.
     watchdog.stop()  # Rank 0 may yet have to wait for an upload.
     return status
-
-
-def open_plan(folder: RunFolder) -> Plan:
-    """The run's plan, once the variables that torch reads at its import are set."""
-    config = folder.config()
-    _place_compiled_code(config.cache / "compiled")
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # The newer name, which the older would hide.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    return Plan.open(folder, config)
-
-
-def _place_compiled_code(folder: Path) -> None:
-    """Nodes that compile into one folder of a network file system trip over each other's files."""
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    if per_node < ranks or "SLURM_JOB_ID" in os.environ:  # Other jobs share the cache too.
-        folder /= f"node-{int(os.environ.get('RANK', 0)) // per_node}-{socket.gethostname()}"
-        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
-
-
-def _allow_many_files() -> None:
-    """A rank has two or three sockets for each other rank, and a shell allows 1,024 in all."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses "unlimited".
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _choices(plan: Plan) -> dict[str, object]:

@@ -160,14 +160,14 @@ class Plan:
 
     def build_network(self, adapted: bool = True) -> Network:
         """A new network on the meta device, with its weights tied."""
-        import torch
+        from treadle.nn.meta import on_meta
 
         vocab_size = self.vocab_size
-        with torch.device("meta"):
+        with on_meta():
             network = self.model.build(vocab_size, self.train.seq_len)
         network.tie()
         if adapted and self.adapter is not None:
-            with torch.device("meta"):
+            with on_meta():
                 self.adapter.attach(network, self.model)
         return network.requires_grad_(False) if self.is_frozen else network
 

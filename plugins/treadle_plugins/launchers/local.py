@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from treadle import Finding, Hardware, Job, Launcher, Plan, Refused
-from treadle_plugins.launchers import platforms
+from treadle_plugins.launchers import platforms, processes
 from treadle_plugins.launchers.attempts import run_stages
 from treadle_plugins.launchers.external import External, too_few_cores
 from treadle_plugins.launchers.processes import Outcome, run_ranks
@@ -40,6 +41,14 @@ class Local(Launcher):
         elif plan.hardware.origin == "detected":
             yield from self._shortfalls(plan.hardware)
             yield from too_few_cores(plan.hardware, plan.world_size)
+
+    def expecting(self, job: Job) -> AbstractContextManager[object]:
+        if self._external() or job.dry_run or "train" not in job.remaining_stages():
+            return nullcontext()
+        # Each takes some hundreds of MB, so don't start more than the machine is made for.
+        hardware = job.plan.hardware
+        most = hardware.count if hardware.kind == "cuda" else Hardware.host_cores()
+        return processes.start_early(job) if job.plan.world_size <= most else nullcontext()
 
     def launch(self, job: Job) -> int:
         if external := self._external():

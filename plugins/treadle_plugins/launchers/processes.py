@@ -10,9 +10,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from treadle import Hardware, Job, Supervisor
+from treadle_plugins.launchers import standby
 
 _ORDERLY = tuple(128 + number for number in Supervisor.SIGNALS)
 _GRACE_SECONDS = 5.0
@@ -58,13 +60,25 @@ def run_ranks(
     command: Sequence[str], ranks: int, environment: Mapping[str, str], job: Job | None = None
 ) -> Outcome:
     """Run `command` once for each rank of a run that has only this machine."""
-    loopback = "lo" if sys.platform == "linux" else "lo0"
     with tempfile.TemporaryDirectory(prefix="treadle-") as scratch:
-        shared = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", loopback)}
-        shared |= {**environment, "TREADLE_RENDEZVOUS": f"{scratch}/store"}
-        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-        own = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in map(str, range(ranks))]
-        return run_processes(command, own, job)
+        shared = {**environment, "TREADLE_RENDEZVOUS": f"{scratch}/store"}
+        return run_processes(command, _of_local_ranks(ranks, shared), job)
+
+
+def start_early(job: Job) -> AbstractContextManager[None]:
+    """Start the processes that `run_ranks` will be asked for, and hold them until it is."""
+    ranks = job.plan.world_size
+    inherited = {**_threads(ranks), **os.environ}
+    additions = _of_local_ranks(ranks, job.environment())
+    return standby.standing_by(job, [inherited | own for own in additions])
+
+
+def _of_local_ranks(ranks: int, environment: Mapping[str, str]) -> list[dict[str, str]]:
+    """What each rank adds to this process's environment."""
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    shared = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", loopback), **environment}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in map(str, range(ranks))]
 
 
 def run_processes(
@@ -144,7 +158,8 @@ def describe_failure(job: Job, outcome: Outcome) -> list[str]:
 
 
 def _start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+    waiting = standby.release(command, environment)
+    return waiting or subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
 
 
 def _threads(processes: int) -> dict[str, str]:

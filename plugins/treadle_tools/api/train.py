@@ -33,8 +33,9 @@ def begin_call() -> None:
 
 def launch(job: Job) -> int:
     launcher = job.plan.launcher
-    if launcher.replica() is None:
-        job.check()
-        if job.dry_run or launcher.submits:  # Otherwise the ranks say what they do in a moment.
-            log.info(tools.preflight.describe(job.plan))
-    return launcher.launch(job)
+    with launcher.expecting(job):
+        if launcher.replica() is None:
+            job.check()
+            if job.dry_run or launcher.submits:  # Otherwise the ranks say what they do in a moment.
+                log.info(tools.preflight.describe(job.plan))
+        return launcher.launch(job)

@@ -9,8 +9,11 @@ import pydantic
 
 from treadle.config import registry
 from treadle_tools.provenance.software import installed_versions
+from treadle_tools.starting.fabric import import_fabric
 
+import_fabric()
 _modules = [
+    "treadle_tools.starting.entry",
     "treadle_tools.preflight.entry",
     "treadle_tools.preflight.memory",
     "treadle_tools.provenance.manifest",

@@ -16,6 +16,7 @@ from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
 from treadle.plan.plan import Plan
 from treadle_tools.inference.trained import Trained
+from treadle_tools.starting.fabric import import_fabric
 
 if TYPE_CHECKING:
     from treadle.loop.frozen import ForwardEngine
@@ -47,6 +48,7 @@ def score(
     trained: Trained, splits: Sequence[Split], tokens: int | None = None
 ) -> dict[Split, dict[str, Any]]:
     """Figures for each of `splits` that isn't empty, on all of it or on its first `tokens`."""
+    import_fabric()
     from treadle.loop.evaluation import evaluate
     from treadle.loop.frozen import ForwardEngine, ForwardOnly
     from treadle.ranks.peers import Peers

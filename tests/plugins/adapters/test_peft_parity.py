@@ -11,6 +11,7 @@ import hf_models as hf
 import tiny
 import treadle
 from adapted import LORA, assert_close
+from tiny_tokenizers import real
 from treadle import Config, Plan, Refused
 from treadle.loop import origin
 from treadle.nn import Batch, Root
@@ -18,11 +19,12 @@ from treadle_plugins.adapters.lora import peft_export
 
 
 def test_smollm2s_loss_and_gradients_equal_pefts():
+    codec = real(hf.SMOLLM2)
     model = ["model=llama", f"model.pretrained={hf.SMOLLM2}", "model.adapter=lora"]
     plan = Plan.of(
         Config.resolve(tiny.FILE, [*model, "tokenizer=hf", f"tokenizer.path={hf.SMOLLM2}"])
     )
-    plan = plan.replace(codec=plan.known_codec)
+    plan = plan.replace(codec=codec)
     network, start = (
         plan.build_network().to_empty(device="cpu"),
         origin.starting_weights(plan, None),

@@ -11,9 +11,10 @@ import torch
 import hf_models
 import treadle
 from llama_cpp import needs_llama_cpp, serving
+from tiny_tokenizers import real
 from treadle.testing import sample_documents
 from treadle_plugins.formats import gguf_tokenizer
-from treadle_plugins.tokenizers import BPE, HF, Bytes, Extended
+from treadle_plugins.tokenizers import BPE, Bytes, Extended
 from treadle_plugins.tokenizers.codec import JsonCodec
 
 CHANCE = random.Random(0)
@@ -95,8 +96,15 @@ def test_llama_cpp_gives_the_same_tokens_and_probabilities(kind, rope, tmp_path)
 
 @needs_llama_cpp
 def test_an_extended_smollm2_tokenizer_keeps_its_ids_and_template(tmp_path):
-    codec = Extended(base=hf_models.SMOLLM2, new_tokens=50).build([*TEXTS, *TEXTS])
-    assert codec.size > HF(path=hf_models.SMOLLM2).build(()).size
+    base, folder = real(hf_models.SMOLLM2), tmp_path / "base"
+    folder.mkdir()
+    base.save(folder)
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    )
+    codec = Extended(base=str(folder), new_tokens=50).build([*TEXTS, *TEXTS])
+    assert codec.size > base.size
     hf_models.save("qwen2", tmp_path / "model", codec)
     treadle.export(tmp_path / "model", tmp_path / "out", format="gguf", dtype="q8_0")
     with serving(tmp_path / "out/model.gguf") as ask:

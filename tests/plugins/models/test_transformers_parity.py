@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import hf_models as hf
+from tiny_tokenizers import real
 from treadle_plugins.huggingface_files import fetch_snapshot
 from treadle_plugins.models import GPT, HF, Bert, Llama
 from treadle_plugins.models.huggingface import tensors
-from treadle_plugins.tokenizers import HF as HFTokenizer
 
 OURS = {"llama": Llama, "mistral": Llama, "qwen2": Llama, "qwen3": Llama, "gpt2": GPT, "bert": Bert}
 TEXT = "In 2024, module alu_32 (input [31:0] a) cost €1,234.50 —  naïve\n\tisn't it? 12345678"
@@ -58,7 +58,7 @@ def test_random_models_in_and_out(kind, tmp_path, monkeypatch):
 )
 @torch.no_grad()
 def test_real_models_in_and_out(name, kind, tmp_path):
-    model, codec = OURS[kind](pretrained=name), HFTokenizer(path=name).build(())
+    codec, model = real(name), OURS[kind](pretrained=name)
     ids = torch.tensor([codec.encode(TEXT)])
     network = hf.load(model, codec)
     expected = hf.auto_class(kind).from_pretrained(name, dtype=torch.float32)(ids).logits

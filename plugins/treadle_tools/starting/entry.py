@@ -1,0 +1,7 @@
+"""What the core calls."""
+
+from treadle_tools.starting.fabric import import_fabric
+from treadle_tools.starting.standby import stand_by_if_asked
+from treadle_tools.starting.variables import set_up_process
+
+__all__ = ["import_fabric", "set_up_process", "stand_by_if_asked"]

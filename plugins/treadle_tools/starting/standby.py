@@ -1,0 +1,32 @@
+"""A rank's process that was started early, to import while its launcher checks and prepares."""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from treadle.store.folder import RunFolder
+from treadle_tools.starting.fabric import import_fabric
+from treadle_tools.starting.variables import set_up_process
+
+_SLOW_IMPORTS = (
+    "treadle.loop.trainer",
+    "treadle_tools.preflight.entry",
+    "zarr",
+)
+
+
+def stand_by_if_asked(folder: RunFolder) -> None:
+    """See `treadle.stage`. Until it is released, this touches neither the run nor a GPU."""
+    if (cache := os.environ.pop("TREADLE_STANDBY", None)) is None:
+        return
+    set_up_process(folder, Path(cache))
+    with contextlib.suppress(Exception):  # The rank imports them again, and then says why it can't.
+        import_fabric()
+        for module in _SLOW_IMPORTS:
+            importlib.import_module(module)
+    if not (release := sys.stdin.readline()):
+        sys.exit(0)
+    os.environ.update(json.loads(release))
