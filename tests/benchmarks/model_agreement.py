@@ -68,7 +68,11 @@ def save_source(kind, dtype, folder, codec):
 
 @torch.no_grad()
 def logits_of(folder, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    is_capped = getattr(config, "attn_logit_softcapping", None)  # Only `eager` applies the cap.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager" if is_capped else None
+    )
     return model, model(torch.tensor([ids])).logits[0]
 
 

@@ -127,12 +127,10 @@ def test_a_folder_that_is_used_without_a_run_is_checked_too(copy):
         trained.weights()
 
 
-def test_hf_refuses_missing_weights_and_capped_logits(copy):
+def test_hf_refuses_missing_weights_and_other_kinds_of_model(copy):
     folder = copy("llama", num_hidden_layers=3)
     with pytest.raises(Refused, match=r"lack model\.layers\.2"):
         HF(pretrained=str(folder)).prepare(hf.CODEC)
-    with pytest.raises(Refused, match="final_logit_softcapping"):
-        HF(architecture="gemma2", layers=1, width=32).build(256, 16)
     for architecture in ("t5", "encoder-decoder", "vit", "no_such"):
         with pytest.raises(Refused):
             HF(architecture=architecture, layers=1, width=32).build(256, 16)

@@ -28,9 +28,7 @@ _SIZES = {"layers": "num_hidden_layers", "width": "hidden_size", "heads": "num_a
 _UNSUPPORTED = {
     "quantization_config": "quantised weights can't be trained",
     "is_encoder_decoder": "`hf` trains no encoder-decoder",
-    "text_config": "`hf` trains no model of several modalities",
-    "final_logit_softcapping": "`hf` doesn't cap logits. For Gemma 2 and 3, use model=gemma",
-    "logits_soft_cap": "`hf` doesn't cap logits",
+    "text_config": "`hf` trains no model of several modalities. For Gemma 3, use model=gemma",
     "output_router_logits": "a balancing loss over the batch would depend on the layout",
     "transformers_weights": "the weights must be in model.safetensors or its shards",
 }
@@ -250,8 +248,11 @@ class HF(Pretrainable):
         import torch
 
         model_class = self._class(config)
+        options: dict[str, Any] = {"dtype": torch.float32}
+        if getattr(config, "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # transformers' default leaves the cap out.
         try:
-            return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
+            return model_class._from_config(copy.deepcopy(config), **options)
         except (ValueError, AssertionError, TypeError) as error:
             raise Refused(
                 f"model: transformers can't build {model_class.__name__}: {error}"

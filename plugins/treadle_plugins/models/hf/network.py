@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import re
 import threading
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from treadle.nn import Batch, Network, Output, Structure
 PREFIX = "model."
 
 _PROBE = (1.0, 1024.0)
+_CAPS = ("final_logit_softcapping", "logits_soft_cap")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _POSITIONS_FOR_MASK = re.compile(
     r'mask(_function)?\([^()]*position_ids=position_ids|"position_ids": position_ids'
@@ -55,6 +57,7 @@ class HFNetwork(Network):
             head=next(name for name, module in self.named_modules() if module is head),
             causal=causal,
             ties=ties,
+            logit_cap=next(filter(None, (getattr(config, key, None) for key in _CAPS)), None),
             max_positions=self._max_positions(config),
             flops_per_token=6 * (sum(map(_count, blocks)) + head.weight.numel()) + attention,
         )
@@ -85,8 +88,7 @@ class HFNetwork(Network):
         hidden, self._hidden = self._hidden, None
         if self._logit_scale is None and hidden is not None and probed.numel() == len(_PROBE):
             small, large = probed.flatten().tolist()
-            if abs(large - small * _PROBE[1]) < 1e-4 * abs(large):
-                self._logit_scale = small
+            self._logit_scale = _scale(small, large, self.structure.logit_cap)
         if hidden is None or self._logit_scale is None:
             raise Refused(self._unusual_head())
         return Output(hidden if self._logit_scale == 1 else hidden * self._logit_scale)
@@ -135,6 +137,14 @@ class HFNetwork(Network):
             f"model: the logits of {type(self.model).__name__} don't come from a plain linear "
             "layer, so `hf` can't train it. It needs a model plugin of its own."
         )
+
+
+def _scale(small: float, large: float, cap: float | None) -> float | None:
+    """What the model multiplies its logits by, if that and the cap explain the probe's results."""
+    if cap is None:
+        return small if abs(large - small * _PROBE[1]) < 1e-4 * abs(large) else None
+    capped = [cap * math.tanh(logit / cap) for logit in _PROBE]
+    return 1.0 if math.dist((small, large), capped) < 1e-5 * cap else None
 
 
 def _count(module: nn.Module) -> int:
