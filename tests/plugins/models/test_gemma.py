@@ -12,7 +12,7 @@ import treadle
 from treadle import Refused
 from treadle.nn import Batch, Head, Root
 from treadle.testing import run
-from treadle_plugins.models import Gemma
+from treadle_plugins.models import HF, Gemma
 from treadle_plugins.objectives import Causal
 from treadle_plugins.objectives.divergence import divergence
 from treadle_tools.inference.generation import Sampling, TextGenerator
@@ -46,6 +46,15 @@ def folders(tmp_path_factory):
         for kind, settings in KINDS.items():
             patch.setitem(hf.FAMILIES, kind, settings)
             hf.save(kind, root / kind)
+    text = reloaded(root / "gemma3_text")
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=text.config.to_dict(), vision_config=vision | {"num_attention_heads": 1}
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(root / "gemma3")
+    hf.CODEC.save(root / "gemma3")
     return root
 
 
@@ -68,6 +77,27 @@ def test_parity_in_and_out(kind, folders, tmp_path):
         hf.stored_tensors(out), hf.stored_tensors(folders / kind), rtol=0, atol=0
     )
     assert torch.equal(reloaded(out)(IDS).logits, theirs(IDS).logits)
+
+
+def test_parity_of_gemma_2_through_hf(folders, tmp_path):
+    model, theirs = HF(pretrained=str(folders / "gemma2")), reloaded(folders / "gemma2")
+    network = hf.load(model)
+    assert_same_logits(network, theirs)
+    out = hf.export(model, network, hf.CODEC, tmp_path / "out")
+    assert torch.equal(reloaded(out)(IDS).logits, theirs(IDS).logits)
+
+
+def test_parity_of_the_text_model_beside_a_vision_encoder(folders, tmp_path):
+    model = Trained.pretrained(str(folders / "gemma3")).plan.model
+    network = hf.load(model)
+    assert_same_logits(network, reloaded(folders / "gemma3"))
+    out = hf.export(model, network, hf.CODEC, tmp_path / "out")
+    torch.testing.assert_close(
+        hf.stored_tensors(out), hf.stored_tensors(folders / "gemma3_text"), rtol=0, atol=0
+    )
+    assert_same_logits(network, reloaded(out))
+    with pytest.raises(Refused, match="model=gemma"):
+        HF(pretrained=str(folders / "gemma3")).build(256, 16)
 
 
 def test_gemma_3_as_its_published_configs_spell_it(folders, tmp_path):
@@ -161,11 +191,12 @@ def test_a_divided_run_matches_one_process(kind, degree, folders):
     assert got.texts() == expected.texts()
 
 
-def test_a_lora_gives_peft_the_merged_model(folders, tmp_path):
-    folder = run(tiny.FILE, [*start_from(folders / "gemma2"), "model.adapter=lora"])
+@pytest.mark.parametrize("kind", ["gemma2", "gemma3"])
+def test_a_lora_gives_peft_the_merged_model(kind, folders, tmp_path):
+    folder = run(tiny.FILE, [*start_from(folders / kind), "model.adapter=lora"])
     treadle.export(folder.path, tmp_path / "merged")
     treadle.export(folder.path, tmp_path / "adapter", format="peft")
-    base = reloaded(folders / "gemma2")
+    base = reloaded(folders / kind)
     before = base(IDS).logits
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     assert (adapted(IDS).logits - before).abs().max() > 0.01

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
-from treadle import Refused
-from treadle_plugins.models.gemma import hf_config
+from treadle import Finding, Plan, Refused
+from treadle_plugins.models.gemma import hf_config, multimodal
 from treadle_plugins.models.huggingface.names import Names
 from treadle_plugins.models.huggingface.pretrained import Size
+from treadle_plugins.models.huggingface.source import KEY, Source
 from treadle_plugins.models.llama import Llama
 
 if TYPE_CHECKING:
@@ -40,6 +42,21 @@ class Gemma(Llama):
     for Gemma 2 and 1,024 for Gemma 3."""
 
     _names: ClassVar[Names] = hf_config.NAMES
+    _source_class: ClassVar[type[Source]] = multimodal.TextSource
+
+    @property
+    def _has_vision(self) -> bool:
+        return isinstance(self._source, multimodal.TextSource) and self._source.has_vision
+
+    def check(self, plan: Plan) -> Iterator[Finding]:
+        yield from super().check(plan)
+        if self._has_vision:
+            message = "only its text model is trained and exported, without the vision encoder."
+            yield Finding("note", KEY, message)
+
+    def published_names(self, network: Network, layer: str) -> tuple[str, ...]:
+        names = super().published_names(network, layer)
+        return tuple(map(multimodal.name_in_whole, names)) if self._has_vision else names
 
     def _network(self, shape: LlamaShape, seq_len: int) -> GemmaNetwork:
         from treadle_plugins.models.gemma.network import GemmaNetwork

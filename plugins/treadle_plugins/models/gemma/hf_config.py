@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from treadle_plugins.models.gemma import multimodal
 from treadle_plugins.models.huggingface.config_reader import ConfigReader
 from treadle_plugins.models.llama import hf_config as llama
 from treadle_plugins.models.llama import hf_rope
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 Rope: TypeAlias = "tuple[float, Scaling | None]"
 
-NAMES = dataclasses.replace(
-    llama.NAMES,
+NAMES = multimodal.TextNames(
+    body=llama.NAMES.body,
+    derived=(*llama.NAMES.derived, *multimodal.VISION),
     modules={
         **llama.NAMES.modules,
         "blocks.*.attention_out_norm": "model.layers.*.post_attention_layernorm",

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _AS_STORED = ("activation_function", "head_dim", "hidden_act", "n_inner", "num_key_value_heads")
 PORTS = {
     "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama",
-    "gemma2": "gemma", "gemma3_text": "gemma", "gpt2": "gpt", "bert": "bert",
+    "gemma2": "gemma", "gemma3": "gemma", "gemma3_text": "gemma", "gpt2": "gpt", "bert": "bert",
     "qwen3_moe": "llama_moe", "mixtral": "llama_moe",
 }  # fmt: skip
 

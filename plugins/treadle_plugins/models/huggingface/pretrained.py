@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import Field
 
@@ -44,9 +44,11 @@ class Pretrainable(Model):
     """Patterns for the parameters that don't train, such as `embedding` or `blocks.0`. The rows of
     tokens that the pretrained model lacks always train, so `*` trains only those."""
 
+    _source_class: ClassVar[type[Source]] = Source
+
     @cached_property
     def _source(self) -> Source | None:
-        return Source(self.pretrained, self.revision) if self.pretrained else None
+        return self._source_class(self.pretrained, self.revision) if self.pretrained else None
 
     @cached_property
     def _row_maps(self) -> dict[str, RowMap]:
@@ -72,7 +74,7 @@ class Pretrainable(Model):
         if not (self.pretrained and (folder / RECORD).is_file()):
             return self
         loaded = dataclasses.replace(self)
-        loaded._source = Source(self.pretrained, self.revision, folder)
+        loaded._source = self._source_class(self.pretrained, self.revision, folder)
         return loaded
 
     def adaptation(self, plan: Plan) -> Adapter | None:
