@@ -30,6 +30,15 @@ LAYOUTS = {
     "tp": (2, ["strategy=tp"]),
     "fsdp2-tp": (4, ["strategy.tp=2"]),
     "cp": (2, ["strategy.cp=2"]),
+    "pp": (2, ["strategy.pp=2"]),
+    "pp-fsdp2": (4, ["strategy.pp=2"]),
+}
+MOE = ["model=llama_moe", "model.layers=4", "model.width=128", "model.heads=4", "model.experts=4"]
+MOE += ["model.active=2", "model.expert_ffn=128"]
+MOE_LAYOUTS = {
+    "ep": (2, ["strategy.ep=2"]),
+    "interleaved": (2, ["strategy.pp=2", "strategy.interleave=2"]),
+    "pp-ep": (4, ["strategy.pp=2", "strategy.ep=2"]),
 }
 TIMEOUT = 30
 WATCHED = [faulty.FILE, *SHAPE, "train.eval_tokens=0", "strategy=fsdp2", f"train.timeout={TIMEOUT}"]
@@ -74,6 +83,9 @@ def ended(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         start("compiled", 4, [*DEFAULT, "strategy.tp=2"])
         start("compiled-single", 1, DEFAULT)
+        start("moe-single", 1, [*DEFAULT, *MOE])
+        for name, (count, settings) in MOE_LAYOUTS.items():
+            start(name, count, [*DEFAULT, *MOE, *settings])
         for name, settings in STALLS.items():
             start(name, 2, [*WATCHED, *settings])
         start("single", 1, EXACT)
@@ -126,4 +138,12 @@ def test_the_compiled_bf16_default_matches_one_rank(ended):
     (run, command), (reference, _) = ended("compiled", 0), ended("compiled-single", 0)
     assert "bf16" in command.output and "uncompiled" not in command.output
     assert largest_gap(run, reference, "train/loss") < 2e-3
+    assert largest_gap(run, reference, "train/grad_norm") < 2e-2
+
+
+@pytest.mark.parametrize("name", MOE_LAYOUTS)
+def test_experts_and_stages_match_one_rank_in_compiled_bf16(ended, name):
+    (run, command), (reference, _) = ended(name, 0), ended("moe-single", 0)
+    assert "bf16" in command.output and "uncompiled" not in command.output
+    assert largest_gap(run, reference, "train/loss") < 1e-3
     assert largest_gap(run, reference, "train/grad_norm") < 2e-2

@@ -34,6 +34,10 @@ def _exchange(x: Tensor, size: int, name: str, cut: int, join: int) -> Tensor:
     return got.movedim(0, join).flatten(join, join + 1)
 
 
+def _send(x: Tensor, name: str, sent: list[int], received: list[int]) -> Tensor:
+    return _ops.wait_tensor(_ops.all_to_all_single(x.contiguous(), received, sent, name))  # type: ignore[no-any-return]
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, size: int, name: str) -> Tensor:
@@ -67,6 +71,17 @@ class _Exchange(torch.autograd.Function):
         return _exchange(gradient, *ctx.back), None, None, None, None
 
 
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str, sent: list[int], received: list[int]) -> Tensor:
+        ctx.back = (name, received, sent)
+        return _send(x, name, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _send(gradient, *ctx.back), None, None, None
+
+
 def gather_sequence(x: Tensor, route: Route) -> Tensor:
     """From each rank's part of the sequence to the whole."""
     return _Gather.apply(x, route.size, route.name)  # type: ignore[no-any-return, no-untyped-call]
@@ -80,3 +95,8 @@ def scatter_sequence(x: Tensor, route: Route) -> Tensor:
 def exchange(x: Tensor, route: Route, cut: int, join: int) -> Tensor:
     """Divide dimension `cut` among the ranks, and make dimension `join` whole."""
     return _Exchange.apply(x, route.size, route.name, cut, join)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def send_rows(x: Tensor, route: Route, sent: list[int], received: list[int]) -> Tensor:
+    """Give rank i the next `sent[i]` rows, and take `received[i]` rows from it."""
+    return _Send.apply(x, route.name, sent, received)  # type: ignore[no-any-return, no-untyped-call]

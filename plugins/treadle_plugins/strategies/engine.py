@@ -1,7 +1,7 @@
 """What the built-in engines share: the order of transformations, and running micro-batches."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,7 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle import Engine, Plan
 from treadle.nn import Attention, Batch, Fusion, Head, Root, Shard
-from treadle_plugins.strategies import blocks, context_parallel, fp8, tensor_parallel
+from treadle_plugins.strategies import (
+    blocks,
+    context_parallel,
+    expert_parallel,
+    fp8,
+    tensor_parallel,
+)
 from treadle_plugins.strategies.collectives import Route, gather_sequence
 from treadle_plugins.strategies.fp8_head import Fp8Head
 from treadle_plugins.strategies.mesh import Mesh
@@ -39,6 +45,8 @@ class MeshEngine(Engine):
         self.working_type = torch.float32 if plan.precision == "fp32" else torch.bfloat16
         network = root.network
         self.blocks = [network.get_submodule(name) for name in network.structure.blocks]
+        self.roots: list[nn.Module] = [root]
+        """The modules that a pass starts in: the root, or else this rank's stages."""
         compiled = plan.compile and blocks.compiler_works(self.device)
         root.kernels = compiled and self.device.type == "cuda"
         root.sequence_parts = mesh.tp.size * mesh.cp.size
@@ -53,6 +61,8 @@ class MeshEngine(Engine):
             tensor_parallel.apply(root, self.slots, mesh.tp)
         if mesh.cp.size > 1:
             context_parallel.apply(network, mesh.cp)
+        if mesh.ep.size > 1:
+            expert_parallel.apply(network, self.slots, mesh.ep)
         hopper = root.kernels and plan.hardware.capability[0] == 9
         # TP hooks into each matmul, and selective recomputation keeps each one's output.
         fusable = hopper and mesh.tp.size == 1 and plan.train.recompute != "selective"
@@ -62,7 +72,10 @@ class MeshEngine(Engine):
             elif fusable and type(module) is nn.Linear and plan.precision == "bf16":
                 Fusion().grant(module)
         for block in self.blocks:
-            blocks.wrap(block, plan.train.recompute, compiled)
+            # The compiler can't leave its graph for the experts' ranks in a recomputed region.
+            leaves_graph = mesh.ep.size > 1 and bool(expert_parallel.experts_in(block))
+            stays_eager = leaves_graph and plan.train.recompute != "none"
+            blocks.wrap(block, plan.train.recompute, compiled and not stays_eager)
         self.buffers = {}
         for name, slot in self.slots.items():
             if slot.is_buffer:
@@ -78,11 +91,14 @@ class MeshEngine(Engine):
     def before_pass(self, first: bool, last: bool) -> float:
         """Get ready for a micro-batch, and return what its loss must be multiplied by."""
 
+    def before_backward(self, root: nn.Module, last: bool) -> None:
+        """Tell one of `roots` whether its next backward pass is the step's last."""
+
     def after_passes(self) -> None:
         if self.mesh.tp.group is None:
             return
         gradients = self.gradients()
-        partial = [g for name, g in gradients.items() if self.slots[name].tp_cut is None]
+        partial = [g for name, g in gradients.items() if not self.slots[name].is_divided]
         if not partial:
             return
         flat = torch.cat([gradient.flatten() for gradient in partial])
@@ -90,11 +106,11 @@ class MeshEngine(Engine):
         for gradient, total in zip(partial, flat.split([g.numel() for g in partial]), strict=True):
             gradient.copy_(total.view_as(gradient))
 
-    def shard(self, name: str, local: Tensor, first_row: int = 0) -> Shard:
+    def shard(self, name: str, local: Tensor, start: int = 0, dim: int = 0) -> Shard:
+        """`local` begins at `start` in dimension `dim` of what this rank's module holds."""
         slot, mesh = self.slots[name], self.mesh
-        offset = slot.offset
-        offset[:1] = [start + first_row for start in offset[:1]]
-        owner = mesh.replica.rank == 0 and (slot.tp_cut is not None or mesh.tp.rank == 0)
+        offset = [at + start if index == dim else at for index, at in enumerate(slot.offset)]
+        owner = mesh.replica.rank == 0 and (slot.is_divided or mesh.tp.rank == 0)
         return Shard(name=name, local=local, shape=slot.shape, offset=tuple(offset), owner=owner)
 
     def forward_backward(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
@@ -102,7 +118,7 @@ class MeshEngine(Engine):
         sums: dict[str, Tensor] = {}
         for index, batch in enumerate(batches):
             factor = self.before_pass(first=index == 0, last=index == len(batches) - 1)
-            with _attention_order():
+            with attention_order():
                 loss, totals = self.root(context_parallel.own_part(batch, self.mesh.cp))
                 self.fabric.backward(loss if factor == 1 else loss * factor)
             sums = {name: total.double() + sums.get(name, 0) for name, total in totals.items()}
@@ -112,8 +128,8 @@ class MeshEngine(Engine):
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
         self._set_training(False)
-        with _attention_order():
-            return self.root(context_parallel.own_part(batch, self.mesh.cp))[1]  # type: ignore[no-any-return]
+        with attention_order():
+            return self.infer(batch)[1]
 
     @torch.no_grad()
     def logits(self, tokens: Tensor) -> Tensor:
@@ -129,12 +145,18 @@ class MeshEngine(Engine):
             return head.logits(whole[:, length - 1])
 
         with torch.compiler.set_stance("force_eager"):
-            return self.root(context_parallel.own_part(batch, cp), read)[0]  # type: ignore[no-any-return]
+            return self.infer(batch, read)[0]
+
+    def infer(
+        self, batch: Batch, read: Callable[[Head, Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`Root.forward` on this rank's part of `batch`, for a pass without gradients."""
+        return self.root(context_parallel.own_part(batch, self.mesh.cp), read)  # type: ignore[no-any-return]
 
     def _set_training(self, training: bool) -> None:
         if self.root.training != training:
             self.root.train(training)
 
 
-def _attention_order() -> AbstractContextManager[object]:
+def attention_order() -> AbstractContextManager[object]:
     return sdpa_kernel(_FASTEST_FIRST, set_priority=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 from pydantic import Field
 
 from treadle import Engine, Finding, Layout, Plan, Refused, Strategy, import_extra
+from treadle_plugins.strategies import misfits
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -25,6 +26,11 @@ class _OnMesh(Strategy):
         from treadle_plugins.strategies.replicated import ReplicatedEngine
         from treadle_plugins.strategies.sharded import ShardedEngine
 
+        if plan.layout.stages > 1:
+            from treadle_plugins.strategies.pipeline import ReplicatedPipeline, ShardedPipeline
+
+            kind = ShardedPipeline if plan.layout.gathers else ReplicatedPipeline
+            return kind(root, plan, fabric)
         return (ShardedEngine if plan.layout.gathers else ReplicatedEngine)(root, plan, fabric)
 
     def check(self, plan: Plan) -> Iterator[Finding]:
@@ -32,10 +38,11 @@ class _OnMesh(Strategy):
         fp8 = plan.precision == "fp8" and plan.hardware.capability >= (8, 9)
         if fp8 and not importlib.util.find_spec("torchao"):  # Importing it is slow and noisy.
             import_extra("torchao", "fp8", "train.precision: fp8")
-        if plan.train.fp8_head and (layout.tp > 1 or plan.network.head_layer.bias is not None):
-            message = "the head stays in bf16, as it has a bias or tensor parallelism divides it."
+        plain = plan.network.head_layer.bias is None and not plan.network.structure.logit_cap
+        if plan.train.fp8_head and (layout.tp > 1 or not plain):
+            message = "the head stays in bf16, as it has a bias or a cap, or `tp` divides it."
             yield Finding("warning", "train.fp8_head", message, "train.fp8_head=false")
-        if problem := next(_misfits(plan, layout.tp, layout.cp), None):
+        if problem := next(misfits.of_matrices_and_sequences(plan, layout.tp, layout.cp), None):
             yield Finding("error", *problem, self._nearest(plan, layout, problem[0]))
         for name, parameter in plan.network.named_parameters():
             if layout.gathers and parameter.ndim == 0:
@@ -52,29 +59,13 @@ class _OnMesh(Strategy):
             (tp, cp)
             for tp in range(1, room + 1)
             for cp in range(1, room // tp + 1)
-            if room % (tp * cp) == 0 and not any(_misfits(plan, tp, cp))
+            if room % (tp * cp) == 0 and not any(misfits.of_matrices_and_sequences(plan, tp, cp))
         ]
         tp, cp = min(workable, key=lambda w: abs(w[0] - layout.tp) + abs(w[1] - layout.cp))
         if not isinstance(self, FSDP2):
             return f"strategy=fsdp2 strategy.tp={tp}"
         changes = (("tp", tp, layout.tp), ("cp", cp, layout.cp))
         return " ".join(f"strategy.{name}={new}" for name, new, old in changes if new != old)
-
-
-def _misfits(plan: Plan, tp: int, cp: int) -> Iterator[tuple[str, str]]:
-    """The key at fault and the reason, for each way in which the model can't be so divided."""
-    structure, model = plan.network.structure, type(plan.model).__name__
-    if tp > 1 and not structure.tp:
-        yield "strategy.tp", f"the model ({model}) declares no plan for tensor parallelism."
-    for key, size in structure.tp_divides.items():
-        if size % tp:
-            yield key, f"tensor parallelism over {tp} ranks doesn't divide {size}."
-    if cp > 1 and structure.kv_heads is None:
-        yield "strategy.cp", f"the model ({model}) doesn't declare support for context parallelism."
-    elif cp > 1 and structure.kv_heads and structure.kv_heads % (tp * cp):
-        yield "strategy.cp", f"tp × cp = {tp * cp} doesn't divide {structure.kv_heads} KV heads."
-    if plan.train.seq_len % (tp * cp):
-        yield "train.seq_len", f"tp × cp = {tp * cp} doesn't divide {plan.train.seq_len}."
 
 
 @dataclass(kw_only=True)
@@ -120,8 +111,22 @@ class FSDP2(_OnMesh):
     """Keep master weights, gradients and optimizer state in host memory. Much slower."""
     reshard: bool = True
     """Free each block's gathered weights after its forward pass. False is faster, and larger."""
+    pp: Degree = 1
+    """Ranks that divide the blocks, as a pipeline. A step needs at least as many micro-batches."""
+    interleave: Degree = 1
+    """Stages on each rank of a pipeline. With more, ranks wait less and send more."""
+    ep: Degree = 1
+    """Ranks that divide each layer's experts. They are among the shards × `tp` ranks."""
+
+    def check(self, plan: Plan) -> Iterator[Finding]:
+        yield from super().check(plan)
+        if fix := misfits.smaller_micro_batch(plan, self, plan.world_size):
+            message = f"it leaves a pipeline of {self.pp} ranks fewer micro-batches than that."
+            yield Finding("error", "train.micro_batch", message, *fix)
 
     def layout(self, plan: Plan) -> Layout:
+        if max(self.pp, self.interleave, self.ep) > 1:
+            return self._with_stages_or_experts(plan)
         needed = self.tp * self.cp * self.replicas
         layout = Layout(
             name="fsdp2",
@@ -140,12 +145,31 @@ class FSDP2(_OnMesh):
             )
         return layout
 
+    def _with_stages_or_experts(self, plan: Plan) -> Layout:
+        from treadle_plugins.strategies.stages import balanced
+
+        if problem := next(misfits.of_stages_and_experts(plan, self, plan.world_size), None):
+            raise Refused(f"{problem[0]}: {problem[1]} Try: {misfits.nearest(plan, self)}")
+        shards = plan.world_size // (self.tp * self.replicas * self.pp)
+        gathers = shards > 1 or self.ep > 1
+        return Layout(
+            name="fsdp2" if gathers else "pipeline",
+            replicas=self.replicas,
+            shards=shards,
+            tp=self.tp,
+            stages=self.pp,
+            stage_blocks=balanced(plan.network, self.pp * self.interleave) if self.pp > 1 else (),
+            ep=self.ep,
+            gathers=gathers,
+            keeps_gathered=gathers and not self.reshard,
+        )
+
     def _dividing(self, plan: Plan, layout: Layout, needed: int) -> str:
         """Devices that `needed` divides; or other degrees, if the model can't take these."""
         nodes, present = plan.shape
         least = next(n for n in range(1, needed + 1) if n * nodes % needed == 0)
         devices = f"launcher.devices={least * max(1, present // least)}"
-        key, _ = next(_misfits(plan, self.tp, self.cp), ("", ""))
+        key, _ = next(misfits.of_matrices_and_sequences(plan, self.tp, self.cp), ("", ""))
         if key == "train.seq_len":
             return f"{devices} {self._nearest(plan, layout, key)}"
         if key and plan.world_size % self.replicas == 0:

@@ -15,10 +15,12 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.distributed.tensor import Shard as ByDimension
 
 from treadle import Plan
 from treadle.nn import Root, Shard
 from treadle_plugins.strategies.engine import MeshEngine
+from treadle_plugins.strategies.expert_parallel import experts_in
 from treadle_plugins.strategies.slots import Slot
 
 
@@ -45,7 +47,9 @@ class ShardedEngine(MeshEngine):
         for slot in unsharded.values():
             slot.allocate(self.device)
         # One block at a time is whole, and unset, so no rank ever holds the model.
-        self._modules: list[Any] = [*self.blocks, self.root]
+        experts = [e for root in self.roots for e in experts_in(root)] if layout.ep > 1 else []
+        expert_mesh = self.mesh.for_experts() if experts else mesh
+        self._modules: list[Any] = [*experts, *self.blocks, *self.roots]
         for module in self._modules:
             inside = set(module.modules())
             for slot in slots.values():
@@ -54,11 +58,12 @@ class ShardedEngine(MeshEngine):
                     slot.allocate(self.device, self.master_type if trains else self.working_type)
             fully_shard(
                 module,
-                mesh=mesh,
+                mesh=expert_mesh if module in experts else mesh,
+                shard_placement_fn=self._place_experts if module in experts else None,
                 mp_policy=precision,
                 offload_policy=offload,
                 ignored_params={slot.tensor for slot in unsharded.values()},  # type: ignore[misc]
-                reshard_after_forward=module is not self.root and not layout.keeps_gathered,
+                reshard_after_forward=module not in self.roots and not layout.keeps_gathered,
             )
         _reduce_unused_parameters(self._modules)
         self._sharded: dict[str, Any] = {
@@ -67,10 +72,19 @@ class ShardedEngine(MeshEngine):
         whole = {name: self.shard(name, slot.tensor.detach()) for name, slot in unsharded.items()}
         if self.mesh.state.rank != 0:
             whole = {name: replace(shard, owner=False) for name, shard in whole.items()}
-        return whole | {
-            name: self.shard(name, p._local_tensor.detach(), self.mesh.state.span(len(p))[0])
-            for name, p in self._sharded.items()
-        }
+        return whole | {name: self._own_piece(name, p) for name, p in self._sharded.items()}
+
+    def _place_experts(self, parameter: Tensor) -> ByDimension:
+        """FSDP2 pads a dimension that its ranks don't divide, and a rank may have few experts."""
+        ranks = self.mesh.expert_state.size
+        even = (dim for dim, size in enumerate(parameter.shape) if size % ranks == 0)
+        return ByDimension(next(even, 0))
+
+    def _own_piece(self, name: str, parameter: Any) -> Shard:
+        axis = self.mesh.state if self.slots[name].first_expert is None else self.mesh.expert_state
+        dim = parameter.placements[-1].dim
+        start, _ = axis.span(parameter.shape[dim])
+        return self.shard(name, parameter._local_tensor.detach(), start, dim)
 
     def weights_changed(self) -> None:
         for module in self._modules:
@@ -89,17 +103,29 @@ class ShardedEngine(MeshEngine):
         if first:
             for parameter in self._sharded.values():
                 parameter.grad = None
-        root = self._modules[-1]
+        for root in self.roots:
+            self.before_backward(root, last)
+        return self.mesh.state.size * self.mesh.replica.size  # FSDP2 averages; a sum is wanted.
+
+    def before_backward(self, root: Any, last: bool) -> None:
         root.set_requires_all_reduce(last)
         # Weights that stay gathered through a pass don't change before the step's last one.
         root.set_reshard_after_backward(last, recurse=self.plan.layout.keeps_gathered)
-        return self.mesh.state.size * self.mesh.replica.size  # FSDP2 averages; a sum is wanted.
+
+    def after_passes(self) -> None:
+        # The loss's factor undoes an average over `state`. The experts' was over `expert_state`.
+        if (correction := self.mesh.expert_state.size / self.mesh.state.size) != 1:
+            for name, gradient in self.gradients().items():
+                if self.slots[name].first_expert is not None:
+                    gradient.mul_(correction)
+        super().after_passes()
 
 
 def _reduce_unused_parameters(modules: list[Any]) -> None:
     """Ranks must reduce the same parameters, even an expert that only some of them used."""
     if hasattr(modules[-1], "set_reduce_scatter_unused_params"):
-        modules[-1].set_reduce_scatter_unused_params(True)
+        for module in modules:
+            module.set_reduce_scatter_unused_params(True, recurse=False)
         return
     for module in modules:  # torch 2.11 has no such switch.
         if group := module._get_fsdp_state()._fsdp_param_group:

@@ -17,6 +17,8 @@ class Slot:
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
     tp_cut: tuple[int, int] | None = None
     """The dimension that tensor parallelism divides, and where this rank's part of it starts."""
+    first_expert: int | None = None
+    """Where this rank's part of dimension 0 starts, if expert parallelism divides it."""
 
     @property
     def tensor(self) -> Tensor:
@@ -24,8 +26,13 @@ class Slot:
 
     @property
     def offset(self) -> list[int]:
-        dim, start = self.tp_cut or (-1, 0)
+        dim, start = self.tp_cut or (0, self.first_expert or 0)
         return [start if index == dim else 0 for index in range(len(self.shape))]
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether the ranks of a tensor-parallel group hold different parts of it."""
+        return self.tp_cut is not None or self.first_expert is not None
 
     def set(self, tensor: Tensor) -> None:
         if not self.is_buffer:
