@@ -18,6 +18,7 @@ from torch import nn
 
 from treadle.nn import Experts
 from treadle.nn.loss import chunk_rows
+from treadle_tools.preflight.rank_parts import Part, parts, whole
 
 if TYPE_CHECKING:
     from treadle.plan.plan import Plan
@@ -56,17 +57,24 @@ class Memory:
 
 
 def estimate(plan: Plan, micro_batch: int) -> Memory:
+    """In a pipeline, for the rank that needs the most."""
+    of_ranks = [_estimate(plan, part, micro_batch) for part in parts(plan, micro_batch)]
+    return max(of_ranks, key=lambda memory: memory.total)
+
+
+def _estimate(plan: Plan, part: Part, micro_batch: int) -> Memory:
     tokens = micro_batch * plan.train.seq_len / plan.layout.cp
-    trained = _trained(plan.network)
-    kept, backward = _activations(plan, tokens)
+    trained = plan.trained_count
+    kept, backward = _activations(plan, part, tokens)
+    loss = _loss(plan, tokens) if part.has_head else 0
     ranks_sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
     saved_frozen = 0 if plan.unsaved else _frozen_bytes(plan.network, plan)
     return Memory(
-        weights=int(_weights(plan) + _frozen_models(plan)),
-        gradients=int(_gradients(plan)),
-        optimizer=int(_trained_here(plan) * plan.optimizer.state_bytes),
+        weights=int(_weights(plan, part) + _frozen_models(plan)),
+        gradients=int(_gradients(plan, part)),
+        optimizer=int(_trained_here(plan, part) * plan.optimizer.state_bytes),
         activations=int(kept + _frozen_states(plan)),
-        workspace=int(max(_loss(plan, tokens), backward, _frozen_pass(plan, tokens))),
+        workspace=int(max(loss, backward, _frozen_pass(plan, tokens))),
         available=int(plan.hardware.memory * USABLE / ranks_sharing),
         checkpoint=int(trained * (_master(plan) + plan.optimizer.state_bytes) + saved_frozen),
     )
@@ -86,9 +94,20 @@ def _experts(module: nn.Module) -> list[Experts]:
     return [each for each in module.modules() if isinstance(each, Experts)]
 
 
-def _with_whole_experts(count: Callable[[nn.Module], int], module: nn.Module, plan: Plan) -> int:
-    """`count`, to be divided by `tp`. Experts count `tp` times, as each rank has them whole."""
-    return count(module) + (plan.layout.tp - 1) * sum(map(count, _experts(module)))
+def _run_here(count: Callable[[nn.Module], int], module: nn.Module, plan: Plan) -> float:
+    """The part of `count` that a rank computes with: `ep` divides experts, and `tp` the rest."""
+    experts = sum(map(count, _experts(module)))
+    return (count(module) - experts) / plan.layout.tp + experts / plan.layout.ep
+
+
+def _stored_here(count: Callable[[nn.Module], int], module: nn.Module, plan: Plan) -> float:
+    """The part of `count` whose weights, gradients and optimizer state lie on one device."""
+    layout = plan.layout
+    if layout.offload and plan.hardware.kind == "cuda":
+        return 0
+    if layout.ep > 1:  # The experts too are spread over all of these ranks.
+        return count(module) / (layout.shards * layout.tp)
+    return _run_here(count, module, plan) / (layout.shards * layout.cp)
 
 
 def _trained(module: nn.Module) -> int:
@@ -103,50 +122,36 @@ def _frozen_bytes(module: nn.Module, plan: Plan) -> int:
 
 def _working_bytes(module: nn.Module, plan: Plan) -> float:
     """All the weights with which a rank runs `module`."""
-    frozen = _with_whole_experts(partial(_frozen_bytes, plan=plan), module, plan)
-    return (_with_whole_experts(_trained, module, plan) * _working(plan) + frozen) / plan.layout.tp
+    frozen = _run_here(partial(_frozen_bytes, plan=plan), module, plan)
+    return _run_here(_trained, module, plan) * _working(plan) + frozen
 
 
-def _blocks(plan: Plan) -> list[nn.Module]:
-    return [plan.network.get_submodule(name) for name in plan.network.structure.blocks]
-
-
-def _share_of_state(plan: Plan) -> float:
-    """The part of the stored weights, gradients and optimizer state that lies on one device."""
-    layout = plan.layout
-    if layout.offload and plan.hardware.kind == "cuda":
-        return 0
-    return 1 / (layout.shards * layout.cp * layout.tp * layout.stages)
-
-
-def _trained_here(plan: Plan) -> float:
+def _trained_here(plan: Plan, part: Part) -> float:
     """How many of the weights that train one device stores."""
-    return _with_whole_experts(_trained, plan.network, plan) * _share_of_state(plan)
+    return _stored_here(_trained, part.module, plan)
 
 
-def _weights(plan: Plan) -> float:
+def _weights(plan: Plan, part: Part) -> float:
     """The stored weights, and the copies that the network runs with."""
-    network, layout = plan.network, plan.layout
-    trained = _with_whole_experts(_trained, network, plan)
-    frozen = _with_whole_experts(partial(_frozen_bytes, plan=plan), network, plan)
     copies = 0.0
-    if layout.gathers:
+    if plan.layout.gathers:
         # Weights outside the blocks stay gathered. So do the running block's and the next one's.
-        blocks = [_working_bytes(block, plan) for block in _blocks(plan)]
-        copies = _working_bytes(network, plan) / layout.stages
-        if not layout.keeps_gathered:
-            copies += 2 * max(blocks, default=0) - sum(blocks) / layout.stages
+        blocks = [_working_bytes(block, plan) for block in part.blocks]
+        copies = _working_bytes(part.module, plan)
+        if not plan.layout.keeps_gathered:
+            copies += 2 * max(blocks, default=0) - sum(blocks)
     elif _working(plan) != _master(plan):
-        copies = trained * _working(plan) / (layout.tp * layout.stages)
-    return (trained * _master(plan) + frozen) * _share_of_state(plan) + copies
+        copies = _run_here(_trained, part.module, plan) * _working(plan)
+    frozen = _stored_here(partial(_frozen_bytes, plan=plan), part.module, plan)
+    return _trained_here(plan, part) * _master(plan) + frozen + copies
 
 
 def _frozen_models(plan: Plan) -> float:
     """The weights that the objective consults: other models', and this one's starting values."""
-    others = sum(_weights(other) for other in plan.frozen_plans.values())
+    others = sum(_weights(other, whole(other)) for other in plan.frozen_plans.values())
     if not plan.keeps_start:
         return others
-    return others + _trained_here(plan) * _master(plan)
+    return others + _trained_here(plan, whole(plan)) * _master(plan)
 
 
 def _frozen_states(plan: Plan) -> float:
@@ -159,20 +164,21 @@ def _frozen_pass(plan: Plan, tokens: float) -> float:
     """The most that one block of another model needs, or the two models' logits side by side."""
     needs = [0.0]
     for other in plan.frozen_plans.values():
-        values = max((saved_per_token(block, other, "none") for block in _blocks(other)), default=0)
+        blocks = whole(other).blocks
+        values = max((saved_per_token(block, other, "none") for block in blocks), default=0)
         needs += [values * tokens * _working(plan), _loss(plan, tokens) + _loss(other, tokens)]
     return max(needs)
 
 
-def _gradients(plan: Plan) -> float:
+def _gradients(plan: Plan, part: Part) -> float:
     """The stored gradients and, if they are sharded, the whole ones that wait to be summed."""
-    stored, blocks = _trained_here(plan) * _master(plan), _blocks(plan)
+    stored, blocks = _trained_here(plan, part) * _master(plan), part.blocks
     if not plan.layout.gathers:  # A block's experts get a gradient of their own, which is added.
         experts = max((sum(map(_trained, _experts(block))) for block in blocks), default=0)
         return stored + experts * _working(plan)
-    head = _trained(plan.network.head_layer) * _working(plan)
-    largest = max((_with_whole_experts(_trained, block, plan) for block in blocks), default=0)
-    return stored + (head + largest * (_working(plan) + _FP32)) / plan.layout.tp
+    head = _run_here(_trained, plan.network.head_layer, plan) if part.has_head else 0
+    largest = max((_run_here(_trained, block, plan) for block in blocks), default=0)
+    return stored + head * _working(plan) + largest * (_working(plan) + _FP32)
 
 
 def _loss(plan: Plan, tokens: float) -> float:
@@ -191,15 +197,15 @@ def _loss(plan: Plan, tokens: float) -> float:
     return needed
 
 
-def _activations(plan: Plan, tokens: float) -> tuple[float, float]:
+def _activations(plan: Plan, part: Part, tokens: float) -> tuple[float, float]:
     """What the forward pass keeps, and the most that a block's backward pass needs on top."""
-    blocks, value_bytes = _blocks(plan), tokens * _working(plan)
+    blocks, value_bytes = part.blocks, tokens * _working(plan)
     saved = [value_bytes * saved_per_token(block, plan, plan.train.recompute) for block in blocks]
     peaks = [value_bytes * _backward_per_token(block, plan) for block in blocks]
     # Three sets of hidden states lie outside the blocks. When backward reaches one, two are gone.
     hidden = value_bytes * plan.network.head_layer.weight.shape[1] / plan.layout.tp
     brought_back = max((peak - kept for peak, kept in zip(peaks, saved, strict=True)), default=0)
-    return sum(saved) / plan.layout.stages + 3 * hidden, brought_back - 2 * hidden
+    return sum(saved) * part.in_flight + (3 + part.buffers) * hidden, brought_back - 2 * hidden
 
 
 def saved_per_token(block: nn.Module, plan: Plan, recompute: str) -> float:
@@ -241,7 +247,7 @@ def _saved_by_experts(experts: Experts, plan: Plan, recompute: str) -> float:
         kept = outputs - width if plan.compile else outputs
         return experts.active * kept + experts.count * fp32
     inner = outputs - width + inputs - width
-    if not plan.compile:  # The activation's steps are kept too.
+    if not plan.compile or plan.layout.ep > 1:  # Uncompiled, the activation's steps are kept too.
         inner *= 5 / 3
     return experts.active * (width + inner) + width + (width + 2 * experts.count) * fp32
 
@@ -279,13 +285,19 @@ def _matrix_shapes(block: nn.Module) -> list[tuple[int, int]]:
 
 
 def best_micro_batch(plan: Plan) -> int:
-    """The fastest micro-batch that should fit, weighing more passes against more padding."""
-    tokens, kind = plan.train.seq_len / plan.layout.cp, plan.hardware.kind
+    """The fastest micro-batch that should fit, weighing more passes against more padding.
+
+    A pipeline also idles for (ranks - 1) / interleave passes, and needs one for each of its ranks.
+    """
+    layout, kind = plan.layout, plan.hardware.kind
+    tokens = plan.train.seq_len / layout.cp
     batch, enough = plan.rank_batch, max(1, _ENOUGH_TOKENS[kind] // tokens)
-    sizes = {math.ceil(batch / parts) for parts in range(1, batch + 1)}
+    sizes = {math.ceil(batch / count) for count in range(1, batch + 1)}
+    sizes = {size for size in sizes if math.ceil(batch / size) >= layout.stages}
 
     def cost(size: int) -> tuple[float, int]:
-        return math.ceil(batch / size) * (size * tokens + _OVERHEAD_TOKENS[kind]), size
+        passes = layout.passes(math.ceil(batch / size)) + (layout.stages - 1) / layout.interleave
+        return passes * (size * tokens + _OVERHEAD_TOKENS[kind]), size
 
     useful = sorted((size for size in sizes if size <= enough), key=cost)
     return next((size for size in useful if estimate(plan, size).fits), 1)
