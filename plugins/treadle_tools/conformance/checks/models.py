@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from treadle.errors import Refused, TreadleError
 from treadle.loop.weights import derive_seed
-from treadle.nn import Batch, Network, Root, padded
+from treadle.nn import Batch, Experts, Network, Root, Staged, padded
 from treadle.plan.plan import Plan
 from treadle_tools.conformance.bench import Bench
 from treadle_tools.conformance.checks import runs
@@ -234,6 +234,26 @@ def matches_one_process_under_cp(bench: Bench) -> None:
     _require_declared(bench, "cp", (*runs.FSDP2, "strategy.cp=2"), cause)
 
 
+def matches_one_process_under_pp(bench: Bench) -> None:
+    if not isinstance(bench.plan.network, Staged):
+        raise Skip("its network is no treadle.nn.Staged.")
+    cause = (
+        "`enter`, `run_blocks` and `leave` may share only the hidden states and the batch, and "
+        "`entry` must name the modules that `enter` uses."
+    )
+    _require_declared(bench, "pp", (*runs.FSDP2, "strategy.pp=2"), cause)
+
+
+def matches_one_process_under_ep(bench: Bench) -> None:
+    if not any(isinstance(module, Experts) for module in bench.plan.network.modules()):
+        raise Skip("it has no treadle.nn.Experts.")
+    cause = (
+        "Its Experts may be left only `len(sizes)` experts, so their weights must be used only "
+        "in their own `forward`, and each row's output must depend on that row alone."
+    )
+    _require_declared(bench, "ep", (*runs.FSDP2, "strategy.ep=2"), cause)
+
+
 def _require_declared(bench: Bench, name: str, overrides: tuple[str, ...], cause: str) -> None:
     steady = _without_randomness(bench)
     try:
@@ -322,4 +342,6 @@ CHECKS = (
     matches_one_process_under_fsdp2,
     matches_one_process_under_tp,
     matches_one_process_under_cp,
+    matches_one_process_under_pp,
+    matches_one_process_under_ep,
 )
