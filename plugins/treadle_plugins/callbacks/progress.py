@@ -6,6 +6,7 @@ import datetime
 import statistics
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,10 +17,15 @@ from treadle import Callback, Context
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
+_MOST_SOURCES = 4
+
 
 @dataclass(kw_only=True)
 class Progress(Callback):
-    """A bar with loss, tokens/s, MFU and time left, or plain lines when stderr isn't a terminal."""
+    """A bar with loss, tokens/s, MFU and time left, or plain lines when stderr isn't a terminal.
+
+    With more than four sources, a validation shows their lowest, median and highest loss.
+    """
 
     seconds: Annotated[float, Field(ge=0)] = 5.0
     """The least time between plain lines."""
@@ -54,7 +60,7 @@ class Progress(Callback):
             if due or ctx.step == ctx.steps:
                 self._shown_at = time.monotonic()
                 ctx.say(f"{step}  {summary}")
-        if found := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val/")]:
+        if found := _validation(metrics):
             ctx.say("  ".join([step, *found]))
 
     def on_text(self, ctx: Context, name: str, text: str) -> None:
@@ -76,6 +82,25 @@ class Progress(Callback):
         if "perf/mfu" in ctx.metrics:
             parts.append(f"MFU {ctx.metrics['perf/mfu']:.1%}")
         return "  ".join([*parts, f"{datetime.timedelta(seconds=left)} left"])
+
+
+def _validation(metrics: Mapping[str, float]) -> list[str]:
+    """Every `val/` metric. Many sources are summed up by the range of their losses."""
+    found = {name: value for name, value in metrics.items() if name.startswith("val/")}
+    losses = {
+        name.removeprefix("val/loss/"): value
+        for name, value in found.items()
+        if name.startswith("val/loss/")
+    }
+    if len(losses) <= _MOST_SOURCES:
+        return [f"{name} {value:.4f}" for name, value in found.items()]
+    overall = {k: v for k, v in found.items() if "/".join(k.split("/")[2:]) not in losses}
+    lowest, *_, highest = sorted(losses, key=losses.__getitem__)
+    spread = (
+        f"{len(losses):,} sources: lowest loss {losses[lowest]:.4f} ({lowest}), median "
+        f"{statistics.median(losses.values()):.4f}, highest {losses[highest]:.4f} ({highest})"
+    )
+    return [*(f"{name} {value:.4f}" for name, value in overall.items()), spread]
 
 
 def _new_bar() -> Bar:
