@@ -1,4 +1,4 @@
-"""Line and scatter charts as inline SVG.
+"""Line, scatter and bar charts as inline SVG.
 
 The page has no scripts, so a line chart is drawn once for each x-axis and scale. The style sheet
 shows the one that is chosen.
@@ -17,6 +17,7 @@ from treadle_tools.reports.tables import short_number
 
 _WIDTH, _HEIGHT = 520, 290
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 24, 12, _HEIGHT - 42
+_BAR_LEFT, _BAR_PITCH = 140, 19
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,28 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A moment in a run, such as the start of a phase."""
+
+    label: str
+    classes: str
+    place: Place
+
+
+@dataclass(frozen=True)
 class Dot:
     label: str
     classes: str
     x: float
     y: float
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    value: float
+    text: str
+    """The value, as it is shown."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,16 @@ class _Frame:
         place = f'cx="{self.x(dot.x)}" cy="{self.y(dot.y)}" r="4.5"'
         return f'<circle class="{dot.classes}" {place}><title>{escape(dot.label)}</title></circle>'
 
+    def mark(self, label: str, classes: str, at: float) -> str:
+        if not 0 <= self.across.share(at) <= 1:
+            return ""
+        x, short = self.x(at), label if len(label) <= 24 else f"{label[:23]}…"
+        return (
+            f'<g class="mark {classes}"><title>{escape(label)}</title>'
+            f'<path d="M{x} {_TOP}V{_BOTTOM}"/>'
+            f'<text transform="translate({x} {_TOP}) rotate(90)" y="-4">{escape(short)}</text></g>'
+        )
+
     def line(self, label: str, classes: str, points: Sequence[tuple[float, float]]) -> str:
         shown = [(x, y) for x, y in points if y > 0 or not self.up.log]
         if len(shown) < 2:
@@ -74,7 +102,7 @@ class _Frame:
         return f'<polyline class="{classes}" points="{path}">{tip}</polyline>'
 
 
-def lines(title: str, drawn: Sequence[Line]) -> str:
+def lines(title: str, drawn: Sequence[Line], marks: Sequence[Mark] = ()) -> str:
     values = [point.value for line in drawn for point in line.points]
     if _blows_up(values):
         scales = {"": True}
@@ -96,7 +124,9 @@ def lines(title: str, drawn: Sequence[Line]) -> str:
         for scale, is_log in scales.items():
             up = Axis.over([value for value in values if value > 0 or not is_log], is_log, 0.06)
             frame = _Frame(across, up)
-            views.append(_svg(title, scale, frame.grid(x_name, ticks) + _paths(frame, drawn, x_of)))
+            marked = "".join(frame.mark(m.label, m.classes, x_of(m.place)) for m in marks)
+            body = frame.grid(x_name, ticks) + marked + _paths(frame, drawn, x_of)
+            views.append(_svg(title, scale, body))
         views.append("</div>")
     return _figure(title, "".join(views))
 
@@ -127,6 +157,22 @@ def scatter(title: str, dots: Sequence[Dot], log_x: bool, names: Sequence[str] =
     return _figure(title, _svg(title, "", body))
 
 
+def bars(title: str, drawn: Sequence[Bar]) -> str:
+    """One below the other. No value is negative, and one at least is positive."""
+    longest, parts = max(bar.value for bar in drawn), []
+    for row, bar in enumerate(drawn):
+        top, width = 6 + row * _BAR_PITCH, bar.value / longest * (_WIDTH - _BAR_LEFT - 60)
+        label = bar.label if len(bar.label) <= 20 else f"…{bar.label[-19:]}"
+        parts.append(
+            f"<g><title>{escape(bar.label)}</title>"
+            f'<text class="y" x="{_BAR_LEFT - 7}" y="{top + 8}">{escape(label)}</text>'
+            f'<rect class="c0" x="{_BAR_LEFT}" y="{top}" width="{width:.1f}" height="14"/>'
+            f'<text class="value" x="{_BAR_LEFT + width + 6:.1f}" y="{top + 8}">'
+            f"{escape(bar.text)}</text></g>"
+        )
+    return _figure(title, _svg(title, "", "".join(parts), 8 + len(drawn) * _BAR_PITCH))
+
+
 def _blows_up(values: Sequence[float]) -> bool:
     """Whether the highest values would flatten the others on a linear scale."""
     return min(values) > 0 and max(values) > 20 * statistics.median_high(values)
@@ -139,9 +185,9 @@ def _time_unit(longest: float) -> tuple[str, int]:
     return "seconds", 1
 
 
-def _svg(title: str, classes: str, body: str) -> str:
+def _svg(title: str, classes: str, body: str, height: int = _HEIGHT) -> str:
     return (
-        f'<svg class="{classes}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'<svg class="{classes}" viewBox="0 0 {_WIDTH} {height}" role="img" '
         f'aria-label="{escape(title)}">{body}</svg>'
     )
 

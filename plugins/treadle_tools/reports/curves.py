@@ -111,24 +111,22 @@ def read_curves(run: Summary, most: int) -> dict[str, Curve]:
     curves: dict[str, Curve] = defaultdict(lambda: Curve(most))
     with contextlib.suppress(OSError):  # The summary already says that the run is damaged.
         rows = RunFolder(run.path).iter_metrics()
-        for place, row in _placed(rows, run.first_step, run.step_tokens):
+        for place, row in _placed(rows, run):
             for name, value in row.items():
                 if name not in ("step", "train/tokens") and is_number(value):
                     curves[name].add(place, value)
     return dict(curves)
 
 
-def _placed(
-    rows: Iterable[dict[str, Any]], first_step: int, step_tokens: int
-) -> Iterator[tuple[Place, dict[str, Any]]]:
+def _placed(rows: Iterable[dict[str, Any]], run: Summary) -> Iterator[tuple[Place, dict[str, Any]]]:
     """seconds = the sum, over the rows with a throughput, of tokens since the last ÷ throughput."""
-    timed = place = Place(first_step, first_step * step_tokens, 0.0)
+    timed = place = Place(run.first_step, run.tokens_at(run.first_step), 0.0)
     for row in rows:
         step, tokens, rate = row["step"], row.get("train/tokens"), row.get("perf/tokens_per_s")
         if not is_number(step):
             continue
         if tokens is None or not is_number(tokens):  # A row that holds only a callback's metrics.
-            tokens = place.tokens + (step - place.step) * step_tokens
+            tokens = place.tokens + run.tokens_at(step) - run.tokens_at(place.step)
         if rate is not None and is_number(rate) and rate > 1e-9:
             timed = place = Place(step, tokens, timed.seconds + (tokens - timed.tokens) / rate)
         else:

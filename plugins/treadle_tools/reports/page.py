@@ -12,7 +12,7 @@ from typing import Any
 from treadle.files import write_text
 from treadle.store import rows
 from treadle.store.folder import RunFolder
-from treadle_tools.reports import charts, markup
+from treadle_tools.reports import charts, markup, phases, sources
 from treadle_tools.reports.curves import Curve, read_curves
 from treadle_tools.reports.differences import differing_keys, telling_settings
 from treadle_tools.reports.summary import Summary
@@ -39,11 +39,18 @@ def write_page(
     body = [f"<h1>{escape(title)}</h1>"]
     body += [_overview(runs, curves)] if opening is None else opening
     body += _curves(runs, curves, telling_settings(runs, keys))
+    body += sources.table(runs, curves)
+    body += phases.table(runs)
     body += _samples(runs)
     body += _settings(runs, keys)
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    style = ""
     for n in range(len(runs)):
         style += f"body:has(#r{n}:not(:checked)) svg .r{n} {{ display: none; }}\n"
+    write_html(file, title, body, style)
+
+
+def write_html(file: Path, title: str, body: Iterable[str], more_style: str = "") -> None:
+    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8") + more_style
     page = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -72,6 +79,8 @@ def _curves(
 ) -> Iterator[str]:
     if not (found := {name for of_run in curves for name in of_run}):
         return
+    found -= sources.uncharted(curves)
+    marks = [phases.marks(n, run, curves[n]) for n, run in enumerate(runs)]
     names = [*(name for name in _FIRST_CURVES if name in found), *sorted(found - {*_FIRST_CURVES})]
     labels = [" ".join([run.path.name, *own[:4]]) for run, own in zip(runs, settings, strict=True)]
     yield f'<section><div class="bar">{_CONTROLS}{_legend(runs, settings)}</div>'
@@ -84,7 +93,7 @@ def _curves(
                     charts.Line(labels[n], markup.run_classes(n), curve.points(), curve.smoothed())
                     for n, curve in having.items()
                 ]
-                yield charts.lines(name, drawn)
+                yield charts.lines(name, drawn, phases.distinct(marks[n] for n in having))
             yield "</div>"
     yield "</section>"
 

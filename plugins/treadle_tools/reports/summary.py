@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,20 @@ from treadle_tools.reports import scanning
 _PLACES = ("run.dir", "run.root", "run.cache", "run.name", "run.group", "launcher.env")
 """Keys that say where a run is, and not what it is."""
 _DEPTH = 4
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    first_step: int
+    tokens_before: int
+    global_batch: int
+    seq_len: int
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> Phase:
+        numbers = ("first_step", "tokens_before", "global_batch", "seq_len")
+        return cls(str(entry["name"]), *(int(entry[key]) for key in numbers))
 
 
 @dataclass(frozen=True)
@@ -38,11 +52,21 @@ class Summary:
     first_step: int = 0
     """0, or the step of the parent that it branched from."""
     step_tokens: int = 0
+    phases: Sequence[Phase] = ()
+    """In order, with the stretches between them, which have no name. Empty for most runs."""
     recipe: str = ""
     overridden: Sequence[str] = ()
     """The keys that were given as overrides."""
     operational: Sequence[str] = ()
     """Keys that don't change results, besides those of the slots that never do."""
+
+    def tokens_at(self, step: float) -> float:
+        """How many tokens the run has been through at the end of `step`."""
+        for phase in reversed(self.phases):
+            if step >= phase.first_step - 1:
+                steps = step - phase.first_step + 1
+                return phase.tokens_before + steps * phase.global_batch * phase.seq_len
+        return step * self.step_tokens
 
     @classmethod
     def read(cls, path: Path) -> Summary:
@@ -74,6 +98,7 @@ class Summary:
             best_loss=scanning.lowest(folder.metrics_file, loss, after_step=first_step),
             first_step=first_step,
             step_tokens=int(settings["train.seq_len"]) * int(settings["train.global_batch"]),
+            phases=[Phase.of(entry) for entry in manifest.get("phases", ())],
             recipe=str(config.source.name),
             overridden=[line.lstrip("+~").partition("=")[0] for line in config.source.overrides],
             operational=list(map(str, manifest.get("operational", ()))),
