@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from treadle.contracts.schedule import Schedule
     from treadle.contracts.stage import Stage
     from treadle.contracts.strategy import Engine, Layout, Strategy
+    from treadle.contracts.task import ItemResult, Task, TaskResult
     from treadle.contracts.tokenizer import Codec, SpecialIds, Tokenizer
     from treadle.errors import Failed, Refused, TreadleError, did_you_mean, import_extra
     from treadle.files import write_json
@@ -57,6 +58,9 @@ if TYPE_CHECKING:
     from treadle_tools.api.generate import GenerateResult, generate
     from treadle_tools.api.sweep import SweepResult, sweep
     from treadle_tools.api.train import train
+    from treadle_tools.benchmarking.choosing import find_tasks
+    from treadle_tools.benchmarking.comparison import Comparison
+    from treadle_tools.benchmarking.scorer import Scorer
     from treadle_tools.doctor.examination import Examination
     from treadle_tools.sweeps.results import TrialResult
 
@@ -79,6 +83,7 @@ _HOMES = {
     "treadle.contracts.schedule": "Schedule",
     "treadle.contracts.stage": "Stage",
     "treadle.contracts.strategy": "Engine Layout Strategy",
+    "treadle.contracts.task": "ItemResult Task TaskResult",
     "treadle.contracts.tokenizer": "Codec SpecialIds Tokenizer",
     "treadle.errors": "Failed Refused TreadleError did_you_mean import_extra",
     "treadle_tools.api.train": "train",
@@ -95,22 +100,26 @@ _HOMES = {
     "treadle_tools.api.export": "ExportResult export",
     "treadle_tools.api.generate": "GenerateResult generate",
     "treadle_tools.api.sweep": "SweepResult sweep",
+    "treadle_tools.benchmarking.choosing": "find_tasks",
+    "treadle_tools.benchmarking.comparison": "Comparison",
+    "treadle_tools.benchmarking.scorer": "Scorer",
     "treadle_tools.doctor.examination": "Examination",
     "treadle_tools.sweeps.results": "TrialResult",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "API_VERSION", "Adapter", "Callback", "CheckResult", "Checkpoints", "Codec", "Component",
-    "Config", "Context", "Dataset", "DuplicateFilter", "Engine", "EvalResult", "Examination",
-    "Example", "ExportResult", "Failed", "Filter", "Finding", "FitSample", "GenerateResult",
-    "Hardware", "Job", "Launcher", "Layout", "LocalPath", "Model", "Objective", "Operational",
-    "Optimizer", "PathOrName", "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder",
-    "Sample", "Samples", "SavedCheckpoint", "Schedule", "Scores", "SpecialIds", "Split", "Stage",
-    "StepLoss", "StoreInfo", "Strategy", "Supervisor", "SweepResult", "Tokenizer", "Train",
-    "TreadleError", "TrialResult", "Update", "Updater", "Weights", "Window", "Workspace", "check",
-    "conf", "did_you_mean", "evaluate", "export", "generate", "holds_secret", "import_extra",
-    "is_url", "sweep", "train", "without_secrets", "write_json",
+    "API_VERSION", "Adapter", "Callback", "CheckResult", "Checkpoints", "Codec", "Comparison",
+    "Component", "Config", "Context", "Dataset", "DuplicateFilter", "Engine", "EvalResult",
+    "Examination", "Example", "ExportResult", "Failed", "Filter", "Finding", "FitSample",
+    "GenerateResult", "Hardware", "ItemResult", "Job", "Launcher", "Layout", "LocalPath", "Model",
+    "Objective", "Operational", "Optimizer", "PathOrName", "Plan", "Prepared", "Recipe", "Refused",
+    "Run", "RunFolder", "Sample", "Samples", "SavedCheckpoint", "Schedule", "Scorer", "Scores",
+    "SpecialIds", "Split", "Stage", "StepLoss", "StoreInfo", "Strategy", "Supervisor",
+    "SweepResult", "Task", "TaskResult", "Tokenizer", "Train", "TreadleError", "TrialResult",
+    "Update", "Updater", "Weights", "Window", "Workspace", "check", "conf", "did_you_mean",
+    "evaluate", "export", "find_tasks", "generate", "holds_secret", "import_extra", "is_url",
+    "sweep", "train", "without_secrets", "write_json",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle_tools import scheduled, suggestions
+    from treadle_tools.benchmarking import running as benchmarking
     from treadle_tools.doctor import diagnoses
     from treadle_tools.inference import sampling
     from treadle_tools.preflight import entry as preflight
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
     from treadle_tools.starting import entry as starting
 
 __all__ = [
-    "corpus", "diagnoses", "manifest", "memory", "preflight", "recovery", "sampling", "scheduled",
-    "starting", "suggestions",
+    "benchmarking", "corpus", "diagnoses", "manifest", "memory", "preflight", "recovery",
+    "sampling", "scheduled", "starting", "suggestions",
 ]  # fmt: skip
 
 

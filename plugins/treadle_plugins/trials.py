@@ -11,6 +11,7 @@ import numpy as np
 from treadle import Adapter, Filter, Recipe, conf
 from treadle.testing import Trial, sample_documents
 from treadle_plugins import adapters, callbacks, datasets, filters, models, optimizers, tokenizers
+from treadle_plugins.task_trials import task_trials
 from treadle_plugins.tuning_trials import tuning_trials
 
 
@@ -57,6 +58,7 @@ def trials(folder: Path) -> list[Trial]:
     sources = {"text": text, "synthetic": conf(datasets.Synthetic)(tokens=20_000)}
     csv_logger = {"_target_": "lightning.fabric.loggers.CSVLogger", "root_dir": str(folder / "csv")}
     return [
+        *task_trials(folder, documents),
         *tuning_trials(folder, documents),
         Trial(text),
         Trial(conf(datasets.Blend)(sources=sources, weights={"text": 3, "synthetic": 1})),

@@ -14,6 +14,7 @@ from treadle import (
     Codec,
     Dataset,
     Filter,
+    ItemResult,
     Launcher,
     Model,
     Optimizer,
@@ -21,6 +22,8 @@ from treadle import (
     Samples,
     Schedule,
     SpecialIds,
+    Task,
+    TaskResult,
     Tokenizer,
     Updater,
 )
@@ -337,3 +340,24 @@ class RememberingFilter(Filter):
 class WordyFilter(Filter):
     def keep(self, text):
         return len(text) / len(text.split()) < 20
+
+
+@dataclass(kw_only=True)
+class BrokenTask(Task):
+    fault: str = "none"
+
+    def load(self):
+        self._words = [f"word {number}" for number in range(20)]
+        if self.fault == "global rng":
+            random.shuffle(self._words)
+        if self.fault == "set":
+            self._words = list(set(self._words))
+
+    def metric_names(self):
+        return ["acc"] if self.fault == "undeclared" else ["nats"]
+
+    def score(self, scorer):
+        found = [each.log_prob for each in scorer.likelihoods([(w, "s") for w in self._words])]
+        if self.fault == "drops":
+            found = found[: 1 + int(-1000 * found[0]) % 19]
+        return TaskResult([ItemResult(values={"nats": -each}) for each in found])

@@ -14,7 +14,7 @@ from treadle.errors import Refused, did_you_mean
 
 KINDS = (
     "dataset", "tokenizer", "model", "objective", "optimizer", "schedule", "strategy", "callback",
-    "launcher", "adapter", "filter", "stage", "command", "recipe",
+    "launcher", "adapter", "filter", "task", "stage", "command", "recipe",
 )  # fmt: skip
 
 _FIRST_NAMES = {

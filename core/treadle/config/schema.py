@@ -26,13 +26,14 @@ from treadle.contracts.optimizer import Optimizer
 from treadle.contracts.schedule import Schedule
 from treadle.contracts.stage import Stage
 from treadle.contracts.strategy import Strategy
+from treadle.contracts.task import Task
 from treadle.contracts.tokenizer import Tokenizer
 from treadle.errors import Refused
 
 CONTRACTS: dict[str, type[Component]] = {
     "dataset": Dataset, "tokenizer": Tokenizer, "model": Model, "objective": Objective,
     "optimizer": Optimizer, "schedule": Schedule, "strategy": Strategy, "callback": Callback,
-    "launcher": Launcher, "stage": Stage, "adapter": Adapter, "filter": Filter,
+    "launcher": Launcher, "stage": Stage, "adapter": Adapter, "filter": Filter, "task": Task,
 }  # fmt: skip
 REQUIRED: Any = inspect.Parameter.empty
 

@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from treadle.contracts.strategy import Engine
+    from treadle.contracts.task import Task
     from treadle.loop.saver import Saver
     from treadle.loop.state import Rank, TrainState
+    from treadle.nn import Root
     from treadle.plan.plan import Plan
     from treadle.store.folder import RunFolder
+    from treadle_tools.benchmarking.estimates import TaskScores
 
 
 class RollBack(BaseException):
@@ -36,8 +39,8 @@ class Context:
     error: BaseException | None
     """In `on_close`: what ended the run, if it failed."""
 
-    def __init__(self, state: TrainState, rank: Rank, saver: Saver) -> None:
-        self._state, self._rank, self._saver = state, rank, saver
+    def __init__(self, state: TrainState, rank: Rank, saver: Saver, root: Root) -> None:
+        self._state, self._rank, self._saver, self._root = state, rank, saver, root
         self.folder, self.fabric = rank.folder, rank.peers.fabric
         self.engine, self.steps, self.error = state.engine, state.steps, None
 
@@ -146,6 +149,11 @@ class Context:
         return tools.sampling.continue_text(
             engine, self.plan, device, prompt, max_tokens, temperature, top_k
         )
+
+    def score(self, task: Task, chat_template: bool = False) -> TaskScores:
+        """Run a task with the present weights. All ranks call this together, and get the same."""
+        model = (self.plan, self.engine, self._root, self._rank.peers)
+        return tools.benchmarking.in_training(task, chat_template, *model)
 
 
 def call_hooks(ctx: Context, hook: str, *arguments: Any) -> None:

@@ -53,7 +53,7 @@ class Trainer:
         self.rank, self.peers = rank, rank.peers
         self.state = TrainState(plan, engine)
         self.saver = Saver(self.state, rank, lambda: call_hooks(self.ctx, "on_checkpoint"))
-        self.ctx = Context(self.state, rank, self.saver)
+        self.ctx = Context(self.state, rank, self.saver, root)
         self.meter = Meter(plan, rank.peers.fabric.device)
         self._validation = plan.samples("validation")
         self._unread: list[StepResult] = []

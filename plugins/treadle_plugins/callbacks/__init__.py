@@ -1,5 +1,6 @@
 """Callbacks."""
 
+from treadle_plugins.callbacks.benchmarks import Benchmarks
 from treadle_plugins.callbacks.checkpoint import Checkpoint
 from treadle_plugins.callbacks.early_stop import EarlyStop
 from treadle_plugins.callbacks.logger import LightningLogger
@@ -11,6 +12,7 @@ from treadle_plugins.callbacks.tensorboard import TensorBoard
 from treadle_plugins.callbacks.wandb import WandB
 
 __all__ = [
+    "Benchmarks",
     "Checkpoint",
     "EarlyStop",
     "LightningLogger",

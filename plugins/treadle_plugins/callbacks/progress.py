@@ -62,6 +62,8 @@ class Progress(Callback):
                 ctx.say(f"{step}  {summary}")
         if found := _validation(metrics):
             ctx.say("  ".join([step, *found]))
+        if found := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("bench/")]:
+            ctx.say("  ".join([step, *found]))
 
     def on_text(self, ctx: Context, name: str, text: str) -> None:
         printable = "".join(c if c.isprintable() or c in "\n\t" else "�" for c in text)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 from treadle.config.overrides import Overrides, as_lines
 from treadle.errors import Refused
 from treadle_tools.api.arguments import ModelLike, PathLike, folder_of, open_model, pretrained_name
+from treadle_tools.api.tasks import Models, score_tasks
 from treadle_tools.api.train import begin_call
+from treadle_tools.benchmarking.choosing import Tasks
+from treadle_tools.benchmarking.comparison import Comparison
 from treadle_tools.inference.scoring import describe, files_as_validation, score
 
 
@@ -49,6 +52,7 @@ class EvalResult(Scores):
         return describe(f"step {self.step:,}, {scored}", self.to_dict())
 
 
+@overload
 def evaluate(
     model: ModelLike,
     overrides: Overrides = (),
@@ -57,12 +61,52 @@ def evaluate(
     split: Literal["validation", "test"] = "validation",
     data: PathLike | Sequence[PathLike] | None = None,
     tokens: int | None = None,
-) -> EvalResult:
+) -> EvalResult: ...
+
+
+@overload
+def evaluate(
+    model: Models,
+    overrides: Overrides = (),
+    *,
+    checkpoint: str | int = "last",
+    task: Tasks,
+    chat_template: bool = False,
+    items: PathLike | None = None,
+) -> Comparison: ...
+
+
+def evaluate(
+    model: Models,
+    overrides: Overrides = (),
+    *,
+    checkpoint: str | int = "last",
+    split: Literal["validation", "test"] = "validation",
+    data: PathLike | Sequence[PathLike] | None = None,
+    tokens: int | None = None,
+    task: Tasks | None = None,
+    chat_template: bool = False,
+    items: PathLike | None = None,
+) -> EvalResult | Comparison:
     """A model's loss, perplexity and bits per byte, on a split of its run or on the files `data`.
 
     `checkpoint` is `last`, `best`, `start` or a step. `tokens` limits it to a fixed subset.
+
+    With `task`, it is instead the scores on those tasks. `model` and `task` may then be lists, or
+    dicts whose keys name them in the table. `items` is a file for each item's result.
     """
     begin_call()
+    if task is not None:
+        if data or tokens is not None or split != "validation":
+            raise Refused(
+                "--task doesn't go with --data, --split or --tokens, which measure the loss. "
+                "For fewer items, add task.limit=N."
+            )
+        return score_tasks(model, task, as_lines(overrides), checkpoint, chat_template, items)
+    if isinstance(model, Mapping | Sequence) and not isinstance(model, str):
+        raise Refused("Several models are compared on tasks. Add --task FILE_OR_NAME.")
+    if chat_template or items is not None:
+        raise Refused("--chat-template and --items are for tasks. Add --task FILE_OR_NAME.")
     if isinstance(data, str | os.PathLike):
         data = [data]
     paths = [os.fspath(path) for path in data or ()]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+import os
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -19,7 +20,8 @@ def evaluate(
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[OVERRIDE]...", help="Such as train.seq_len=512 or data.field=body."
+            metavar="[OVERRIDE]...",
+            help="Such as data.field=body or task.shots=5. With --task, also more models.",
         ),
     ] = None,
     checkpoint: CheckpointOption = "last",
@@ -33,12 +35,31 @@ def evaluate(
     tokens: Annotated[
         int | None, typer.Option(min=1, help="Use a fixed subset of this size, and not all.")
     ] = None,
+    task: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE_OR_NAME", help="Score on this task instead. Repeatable."),
+    ] = None,
+    chat_template: Annotated[
+        bool, typer.Option("--chat-template", help="Put a task's prompts into the chat template.")
+    ] = False,
+    items: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write each item's result here, as JSONL.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a run's loss, perplexity and bits per byte."""
+    """Measure a model's loss, perplexity and bits per byte, or compare models on tasks."""
     from treadle_tools.api.evaluate import evaluate
 
-    result = evaluate(
-        run, overrides or (), checkpoint=checkpoint, split=split, data=data, tokens=tokens
-    )
-    print_result(result, as_json)
+    others = [word for word in overrides or () if task and _is_model(word)]
+    options: dict[str, Any] = {"split": split, "data": data, "tokens": tokens, "task": task}
+    options |= {"checkpoint": checkpoint, "chat_template": chat_template, "items": items}
+    lines = [word for word in overrides or () if word not in others]
+    model: Any = [run, *others] if task else run
+    print_result(evaluate(model, lines, **options), as_json)
+
+
+def _is_model(word: str) -> bool:
+    """A folder's name may hold an equals sign, as those of a sweep's trials do."""
+    if "=" not in word:
+        return not word.startswith("~") or word.startswith("~/")
+    return any(os.path.isdir(path) for path in (word, word.rpartition(":")[0]))  # noqa: PTH112

@@ -59,7 +59,7 @@ class Bench:
     def recipe(self) -> Recipe:
         if isinstance(self.trial.subject, Recipe):
             return self.trial.subject
-        if self.kind in ("stage", "command"):  # They fill no slot.
+        if self.kind in ("stage", "command", "task"):  # They fill no slot.
             return partners(True)
         causal = self.target.causal if self.kind == "objective" else True
         if self.kind == "model":

@@ -11,7 +11,7 @@ from treadle.contracts.component import API_VERSION
 from treadle.errors import Refused, did_you_mean
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_TAKEN_NAMES = "Text Llama AdamW Run True False None"
+_TAKEN_NAMES = "Benchmarks Text Llama AdamW Run True False None"
 """What the written files use besides the templates' own words, so the class can't be called so."""
 _SOURCES = "SOURCES = Path(email.__file__).parent  # Some text that every machine has.\n\n"
 
@@ -109,6 +109,9 @@ def _recipe_values(kind: str, module: str, name: str, own_import: str) -> dict[s
         filters = f'filters={{"{module}": conf({name})()}}'
         settings = ("paths=(str(SOURCES),)", 'include=("*.py",)', filters)
         slots["data"] = "conf(Text)(\n" + "".join(f"        {s},\n" for s in settings) + "    )"
+    elif kind == "task":
+        named = f'named={{"{module}": conf({name})()}}'
+        slots["callbacks"] = f'{{"benchmarks": conf(Benchmarks)({named})}}'
     elif kind == "adapter":
         slots["model"] = f"conf(Llama)(layers=2, width=64, heads=4, adapter=conf({name})())"
     elif kind == "stage":
@@ -116,9 +119,15 @@ def _recipe_values(kind: str, module: str, name: str, own_import: str) -> dict[s
     elif kind not in ("recipe", "command"):
         slots["data" if kind == "dataset" else kind] = f"conf({name})()"
     arguments = "".join(f"    {key}={value},\n" for key, value in slots.items())
+    homes = {
+        "Benchmarks": "callbacks",
+        "Text": "datasets",
+        "Llama": "models",
+        "AdamW": "optimizers",
+    }
     imports = [
         f"from treadle_plugins.{home} import {used}\n"
-        for home, used in (("datasets", "Text"), ("models", "Llama"), ("optimizers", "AdamW"))
+        for used, home in homes.items()
         if f"conf({used})" in arguments
     ]
     if f"conf({name})" in arguments:

@@ -16,6 +16,7 @@ KINDS = {
     "objective": broken.BrokenObjective,
     "optimizer": broken.BrokenOptimizer,
     "callback": broken.BrokenCallback,
+    "task": broken.BrokenTask,
 }
 FAULTS = [
     ("model", "future", "is causal", "sees the future"),
@@ -57,6 +58,10 @@ FAULTS = [
     ("callback", broken.MisspeltHook, "passes preflight", "Did you mean 'on_step_end'"),
     ("callback", broken.NeverLoads, "passes preflight", "no 'load_state_dict'"),
     ("callback", broken.VersionAsText, "passes preflight", "a whole number, not '1'"),
+    ("task", "undeclared", "declares its metrics", "gives ['nats']"),
+    ("task", "global rng", "scores alike each time", "global random generator"),
+    ("task", "drops", "has the same items for each model", "can't be paired"),
+    ("task", "set", "asks the same in another process", "ranks would ask different things"),
     ("launcher", broken.CheerfulLauncher, "reports a failed rank", "returned 0"),
 ]
 

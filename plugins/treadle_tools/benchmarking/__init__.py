@@ -1,0 +1,1 @@
+"""Runs tasks on a model, for `treadle eval --task` and during training."""
