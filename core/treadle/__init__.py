@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.config.recipe import Recipe, conf
     from treadle.config.resolved import Config
-    from treadle.config.settings import Run, Train
+    from treadle.config.settings import Run, Train, TrainPhase
     from treadle.contracts.adapter import Adapter
     from treadle.contracts.callback import Callback, StepLoss
     from treadle.contracts.component import (
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from treadle.contracts.model import Model, Weights
     from treadle.contracts.objective import Example, Objective
     from treadle.contracts.optimizer import Optimizer, Update, Updater
+    from treadle.contracts.phases import Dealer, Mixture, Phase
     from treadle.contracts.schedule import Schedule
     from treadle.contracts.stage import Stage
     from treadle.contracts.strategy import Engine, Layout, Strategy
@@ -67,7 +68,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "treadle.config.recipe": "Recipe conf",
     "treadle.config.resolved": "Config",
-    "treadle.config.settings": "Run Train",
+    "treadle.config.settings": "Run Train TrainPhase",
     "treadle.contracts.adapter": "Adapter",
     "treadle.contracts.callback": "Callback StepLoss",
     "treadle.contracts.component": "API_VERSION Component Finding LocalPath Operational PathOrName",
@@ -80,6 +81,7 @@ _HOMES = {
     "treadle.contracts.model": "Model Weights",
     "treadle.contracts.objective": "Example Objective",
     "treadle.contracts.optimizer": "Optimizer Update Updater",
+    "treadle.contracts.phases": "Dealer Mixture Phase",
     "treadle.contracts.schedule": "Schedule",
     "treadle.contracts.stage": "Stage",
     "treadle.contracts.strategy": "Engine Layout Strategy",
@@ -110,16 +112,16 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 
 __all__ = [
     "API_VERSION", "Adapter", "Callback", "CheckResult", "Checkpoints", "Codec", "Comparison",
-    "Component", "Config", "Context", "Dataset", "DuplicateFilter", "Engine", "EvalResult",
-    "Examination", "Example", "ExportResult", "Failed", "Filter", "Finding", "FitSample",
-    "GenerateResult", "Hardware", "ItemResult", "Job", "Launcher", "Layout", "LocalPath", "Model",
-    "Objective", "Operational", "Optimizer", "PathOrName", "Plan", "Prepared", "Recipe", "Refused",
-    "Run", "RunFolder", "Sample", "Samples", "SavedCheckpoint", "Schedule", "Scorer", "Scores",
-    "SpecialIds", "Split", "Stage", "StepLoss", "StoreInfo", "Strategy", "Supervisor",
-    "SweepResult", "Task", "TaskResult", "Tokenizer", "Train", "TreadleError", "TrialResult",
-    "Update", "Updater", "Weights", "Window", "Workspace", "check", "conf", "did_you_mean",
-    "evaluate", "export", "find_tasks", "generate", "holds_secret", "import_extra", "is_url",
-    "sweep", "train", "without_secrets", "write_json",
+    "Component", "Config", "Context", "Dataset", "Dealer", "DuplicateFilter", "Engine",
+    "EvalResult", "Examination", "Example", "ExportResult", "Failed", "Filter", "Finding",
+    "FitSample", "GenerateResult", "Hardware", "ItemResult", "Job", "Launcher", "Layout",
+    "LocalPath", "Mixture", "Model", "Objective", "Operational", "Optimizer", "PathOrName", "Phase",
+    "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples",
+    "SavedCheckpoint", "Schedule", "Scorer", "Scores", "SpecialIds", "Split", "Stage", "StepLoss",
+    "StoreInfo", "Strategy", "Supervisor", "SweepResult", "Task", "TaskResult", "Tokenizer",
+    "Train", "TrainPhase", "TreadleError", "TrialResult", "Update", "Updater", "Weights", "Window",
+    "Workspace", "check", "conf", "did_you_mean", "evaluate", "export", "find_tasks", "generate",
+    "holds_secret", "import_extra", "is_url", "sweep", "train", "without_secrets", "write_json",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

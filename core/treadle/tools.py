@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from treadle_tools.benchmarking import running as benchmarking
     from treadle_tools.doctor import diagnoses
     from treadle_tools.inference import sampling
+    from treadle_tools.phases import entry as phases
     from treadle_tools.preflight import entry as preflight
     from treadle_tools.preflight import memory
     from treadle_tools.preparing import corpus
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
     from treadle_tools.starting import entry as starting
 
 __all__ = [
-    "benchmarking", "corpus", "diagnoses", "manifest", "memory", "preflight", "recovery",
-    "sampling", "scheduled", "starting", "suggestions",
+    "benchmarking", "corpus", "diagnoses", "manifest", "memory", "phases", "preflight",
+    "recovery", "sampling", "scheduled", "starting", "suggestions",
 ]  # fmt: skip
 
 

@@ -30,7 +30,7 @@ from treadle import (
 from treadle.data import DocumentDataset
 from treadle.nn import Attention, Network, Output, Structure, attention_mask, padded
 from treadle.testing import sample_documents
-from treadle_plugins.datasets import Synthetic
+from treadle_plugins.datasets import Blend, Synthetic
 from treadle_plugins.launchers import Local
 from treadle_plugins.objectives import Causal
 from treadle_plugins.strategies import DDP
@@ -175,6 +175,16 @@ class BrokenDataset(Dataset):
         split = "train" if self.fault == "leak" else split
         inner = Synthetic(tokens=3000, held_out_tokens=1000)
         return _Samples(inner.open(prepared, codec, split, window, seed), self.fault)
+
+
+@dataclass(kw_only=True)
+class MisdealingBlend(Blend):
+    sources: dict[str, Dataset] = dataclasses.field(
+        default_factory=lambda: {"a": Synthetic(tokens=3000), "b": Synthetic(tokens=4000)}
+    )
+
+    def dealer(self, phase):
+        return Blend(sources=self.sources, weights={"a": 3, "b": 1}).dealer(phase)
 
 
 class _Codec(Codec):

@@ -1,19 +1,28 @@
 """The `train` and `run` sections of a recipe."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
 from treadle.contracts.component import LocalPath, Operational
+from treadle.contracts.phases import Phase
 
 Count: TypeAlias = Annotated[int, Field(ge=1)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainPhase(Phase):
+    """A part of a run with other sizes. One that it leaves out is that of `train`."""
+
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    global_batch: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +39,8 @@ class Train:
     """Tokens in a sequence."""
     global_batch: Count = 32
     """Sequences in a step, over all devices."""
+    phases: dict[str, TrainPhase] = field(default_factory=dict)
+    """By name, parts of the run with a `start`, maybe an `end`, and `seq_len` or `global_batch`."""
     micro_batch: Operational[Count | Literal["auto"]] = "auto"
     """The most sequences that a device runs at once. `auto` picks what should fit."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"

@@ -84,12 +84,13 @@ def _train(plan: Plan, folder: RunFolder, reporter: Reporter, cleanup: contextli
 
 def _choices(plan: Plan) -> dict[str, object]:
     """What each `auto` has become, which a rank works out from its own node's hardware."""
+    sizes = [plan.sized(each.global_batch, each.seq_len).micro_batch for each in plan.stretches]
     return {
         "launcher.devices": plan.hardware.kind,
         "strategy": plan.layout,
         "train.precision": plan.precision,
         "train.compile": str(plan.compile).lower(),
-        "train.micro_batch": plan.micro_batch,
+        "train.micro_batch": " and ".join(map(str, dict.fromkeys([plan.micro_batch, *sizes]))),
     }
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from treadle import tools
 from treadle.contracts.dataset import Samples
 from treadle.contracts.objective import Example
 from treadle.errors import Failed, TreadleError
@@ -41,7 +42,7 @@ class Share:
 @dataclass(frozen=True)
 class Feed:
     plan: Plan
-    samples: Samples
+    samples: Samples | tools.phases.Reading
     seed: int
     data_rank: int
     peers: Peers

@@ -9,11 +9,15 @@ from treadle.plan.plan import Plan
 
 class Meter:
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._device = device
-        flops = plan.network.structure.flops_per_token or 6 * plan.parameter_count
-        peak = plan.hardware.flops
-        self._mfu_per_rate = flops / (peak * plan.world_size) if peak else None
+        self._plan, self._device = plan, device
+        self._mfu_per_rate: float | None = None
         self.restart(0)
+
+    def expect(self, seq_len: int) -> None:
+        """Attention makes a token's FLOPs depend on the length of the sequences."""
+        if peak := self._plan.hardware.flops:
+            flops = self._plan.flops_per_token(seq_len)
+            self._mfu_per_rate = flops / (peak * self._plan.world_size)
 
     def restart(self, tokens: int) -> None:
         self._tokens, self._time = tokens, time.perf_counter()

@@ -123,7 +123,11 @@ def _branch(state: TrainState, rank: Rank, parent: SavedCheckpoint) -> None:
     else:
         _load_weights(state, rank, parent, afresh=origin.derived_tensors(plan))
     state.step, state.tokens = parent.step, facts["tokens"]
-    if facts["fingerprints"]["data"] == rank.folder.manifest()["fingerprints"]["data"]:
+    if not plan.start.began_earlier:
+        if plan.start.step != parent.step:
+            raise Refused("run.parent: it saved again just as this run began. Repeat the command.")
+        state.position = plan.start.samples
+    elif facts["fingerprints"]["data"] == rank.folder.manifest()["fingerprints"]["data"]:
         seq_len = plan.train.seq_len
         state.position = facts["samples"] * facts.get("seq_len", seq_len) // seq_len
     else:

@@ -80,6 +80,7 @@ class Saver:
             "format": WHOLE if state.plan.adapter is None else PARTIAL,
             "parent": state.parent,
             "samples": state.position,
+            **state.reading.facts(state.position),
             "tokens": state.tokens,
             "final": state.finished,
             "metrics": dict(state.metrics),

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treadle import tools
 from treadle.console import log
 from treadle.contracts.optimizer import Updater
 from treadle.contracts.strategy import Engine
@@ -67,6 +68,8 @@ class TrainState:
         self.position = 0
         """The index of the next training sample, unless that is skipped."""
         self.skips: list[Skip] = []
+        self.reading: tools.phases.Reading
+        """The training samples, which depend on `skips`. It is set before the first step."""
         self.metrics: dict[str, float] = {}
         """This step's row of metrics.jsonl so far."""
         self.owes_validation = False
@@ -76,10 +79,10 @@ class TrainState:
         """Which checkpoint of `run.parent` the run began with, for `origin.pinned_parent`."""
         self.requests = Requests()
 
-    def remaining_samples(self) -> Iterator[range]:
-        """The indices of the samples of each step that is still to come."""
-        position, size = self.position, self.plan.train.global_batch
-        for _ in range(self.steps - self.step):
+    def remaining_samples(self, last_step: int, size: int) -> Iterator[range]:
+        """The indices of the `size` samples of each step up to `last_step`."""
+        position = self.position
+        for _ in range(last_step - self.step):
             first = next_kept(position, self.skips)
             position = first + size
             yield range(first, position)
@@ -87,7 +90,7 @@ class TrainState:
     def advance(self, samples: range) -> None:
         """Move on to the step that trains on `samples`."""
         self.step += 1
-        self.tokens += self.plan.step_tokens
+        self.tokens += self.plan.stretch_at(self.step).step_tokens
         self.position = samples.stop
         self.metrics = {}
 

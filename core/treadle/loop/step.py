@@ -40,7 +40,7 @@ class Stepper:
     def step(self, share: Share) -> StepResult:
         state, plan, engine = self._state, self._state.plan, self._state.engine
         seed_generators(plan.run.seed, state.step, self._peers)
-        per_target, per_sequence = 1 / (share.targets or 1), 1 / plan.train.global_batch
+        per_target, per_sequence = 1 / (share.targets or 1), 1 / len(share.samples)
         scales = {"target_scale": per_target, "sequence_scale": per_sequence}
         batches = self._frozen.annotate([batch.replace(**scales) for batch in share.batches])
         totals = dict(engine.forward_backward(batches))

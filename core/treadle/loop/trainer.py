@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import signal
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ from treadle.errors import Failed
 from treadle.loop import weights
 from treadle.loop.context import Context, RollBack, call_hooks
 from treadle.loop.evaluation import evaluate
-from treadle.loop.feed import Feed, Unreadable
+from treadle.loop.feed import Feed, Share, Unreadable
 from treadle.loop.frozen_models import FrozenModels
 from treadle.loop.meter import Meter
 from treadle.loop.restore import restore
@@ -98,12 +99,12 @@ class Trainer:
         if stopped_by := self._agree().signal:
             return stopped_by
         stepper = Stepper(state, self.peers, self._frozen)
-        feed = Feed(plan, plan.samples("train"), plan.run.seed, state.engine.data_rank, self.peers)
+        state.reading = tools.phases.Reading(plan, state.skips)
         try:
             if state.owes_validation:
                 stopped_by = self._conclude_step()
             self.meter.restart(state.tokens)
-            shares = feed.shares(state.remaining_samples())
+            shares = self._shares()
             while not (stopped_by or state.finished):
                 share = next(shares)
                 state.advance(share.samples)
@@ -121,6 +122,17 @@ class Trainer:
             raise
         self.saver.finish()
         return stopped_by
+
+    def _shares(self) -> Iterator[Share]:
+        """This rank's share of each step that is still to come."""
+        state, plan = self.state, self.state.plan
+        for stretch in (each for each in plan.stretches if each.last_step > state.step):
+            if len(plan.stretches) > 1:
+                self.rank.say(str(stretch))
+            self.meter.expect(stretch.seq_len)
+            sized = plan.sized(stretch.global_batch, stretch.seq_len)
+            feed = Feed(sized, state.reading, plan.run.seed, state.engine.data_rank, self.peers)
+            yield from feed.shares(state.remaining_samples(stretch.last_step, stretch.global_batch))
 
     def _conclude_step(self) -> int:
         """Validate, record, finish and save, as far as each is due. Returns any signal to stop."""

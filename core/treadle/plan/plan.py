@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -60,6 +60,7 @@ class Plan:
     """What preflight plans with when the tokenizer can't be read."""
     assumed_network: Network | None = None
     """Another plan's `network`, where it would be the same and is slow to build again."""
+    assumed_layout: Layout | None = None
     is_frozen: bool = False
     """Whether this is one of another plan's `frozen_plans`."""
 
@@ -120,7 +121,7 @@ class Plan:
 
     @cached_property
     def layout(self) -> Layout:
-        return self.strategy.layout(self)
+        return self.assumed_layout or self.strategy.layout(self)
 
     @cached_property
     def known_codec(self) -> Codec | None:
@@ -164,7 +165,7 @@ class Plan:
 
         vocab_size = self.vocab_size
         with on_meta():
-            network = self.model.build(vocab_size, self.train.seq_len)
+            network = self.model.build(vocab_size, self.longest_seq_len)
         network.tie()
         if adapted and self.adapter is not None:
             with on_meta():
@@ -211,6 +212,14 @@ class Plan:
         """Of the model itself, without an adapter's."""
         return sum(parameter.numel() for parameter in self.base_network.parameters())
 
+    def flops_per_token(self, seq_len: int) -> float:
+        """Forward and backward, in sequences of `seq_len` tokens."""
+        network = self.network
+        if seq_len != self.longest_seq_len:
+            train = dataclasses.replace(self.train, seq_len=seq_len, phases={})
+            network = self.replace(train=train).build_network()
+        return network.structure.flops_per_token or 6 * self.parameter_count
+
     @cached_property
     def trained_count(self) -> int:
         """The parameters that training changes."""
@@ -247,15 +256,44 @@ class Plan:
     def step_tokens(self) -> int:
         return self.train.global_batch * self.train.seq_len
 
+    @property
+    def longest_seq_len(self) -> int:
+        return max([self.train.seq_len, *(p.seq_len or 0 for p in self.train.phases.values())])
+
+    @cached_property
+    def start(self) -> tools.phases.Start:
+        """The step, tokens and places in the data that the run takes over from `run.parent`."""
+        return tools.phases.start_of(self)
+
+    @cached_property
+    def stretches(self) -> Sequence[tools.phases.Stretch]:
+        """The run's steps, divided wherever a phase starts or ends. Empty if `steps` is None."""
+        return tools.phases.stretches(self)
+
     @cached_property
     def steps(self) -> int | None:
         """The length of the run. Given in epochs, it is unknown until the data is prepared."""
-        if self.train.tokens is not None:
-            return math.ceil(self.train.tokens / self.step_tokens)
-        if self.train.epochs is not None and self.prepared is not None:
-            samples = self.train.epochs * len(self.samples("train"))
-            return max(1, math.ceil(samples / self.train.global_batch))
-        return self.train.steps
+        return self.train.steps or (self.stretches[-1].last_step if self.stretches else None)
+
+    def stretch_at(self, step: int) -> tools.phases.Stretch:
+        return next((s for s in self.stretches if step <= s.last_step), self.stretches[-1])
+
+    def tokens_at(self, step: int) -> int:
+        """The tokens trained on by the end of `step`."""
+        stretch = self.stretch_at(step)
+        return stretch.tokens_before + (step - stretch.first_step + 1) * stretch.step_tokens
+
+    def sized(self, global_batch: int, seq_len: int) -> Plan:
+        """For the shapes and the memory of a phase's steps. Ask it nothing about the whole run."""
+        if (global_batch, seq_len) == (self.train.global_batch, self.train.seq_len):
+            return self
+        most = self.train.micro_batch
+        if most != "auto" and seq_len > self.train.seq_len:  # No more tokens at once than before.
+            most = max(1, most * self.train.seq_len // seq_len)
+        train = dataclasses.replace(
+            self.train, global_batch=global_batch, seq_len=seq_len, micro_batch=most
+        )
+        return self.replace(train=train, assumed_network=self.network, assumed_layout=self.layout)
 
     @property
     def eval_every(self) -> int:

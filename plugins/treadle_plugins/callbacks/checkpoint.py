@@ -70,6 +70,8 @@ class Checkpoint(Callback):
         for each in losses:
             if not math.isfinite(each.loss):
                 return  # The run ends, and says why.
+            if each.step == ctx.plan.stretch_at(each.step).first_step and not self._jump():
+                self._detector.forget()
             self._detector.observe(each.step, each.loss)
             # A wild loss widens the detector's threshold, so to be over it must come right back.
             if self._warned_of and each.loss <= self._warned_of.level + self._detector.rise:

@@ -35,9 +35,12 @@ class Progress(Callback):
         self._shown_at = -float("inf")
         self._paces: list[float] = []
         plan = ctx.plan
+        sizes = [stretch.step_tokens for stretch in plan.stretches]
+        least, most = min(sizes), max(sizes)
+        tokens = f"{most:,}" if least == most else f"{least:,} to {most:,}"
         ctx.say(
             f"Training {plan.trained_count:,} parameters for {ctx.steps:,} steps of "
-            f"{plan.step_tokens:,} tokens on {plan.world_size} × {plan.hardware.name}: "
+            f"{tokens} tokens on {plan.world_size} × {plan.hardware.name}: "
             f"{plan.layout}, {plan.precision}, micro-batch {plan.micro_batch}"
             + (", compiled (the first steps take longer)." if plan.compile else ".")
         )
@@ -78,8 +81,9 @@ class Progress(Callback):
     def _summary(self, ctx: Context) -> str:
         rate = ctx.metrics["perf/tokens_per_s"]
         # The median of recent intervals, which one that compiles or saves doesn't move.
-        self._paces = [*self._paces[-8:], ctx.plan.step_tokens / rate]
-        left = round((ctx.steps - ctx.step) * statistics.median_low(self._paces))
+        self._paces = [*self._paces[-8:], 1 / rate]
+        tokens_left = ctx.plan.tokens_at(ctx.steps) - ctx.plan.tokens_at(ctx.step)
+        left = round(tokens_left * statistics.median_low(self._paces))
         parts = [f"loss {ctx.metrics['train/loss']:.4f}", f"{rate:,.0f} tokens/s"]
         if "perf/mfu" in ctx.metrics:
             parts.append(f"MFU {ctx.metrics['perf/mfu']:.1%}")

@@ -35,6 +35,10 @@ class SpikeDetector:
             self.first = step
         return True
 
+    def forget(self) -> None:
+        """The losses so far say nothing about the next ones, as when a phase begins."""
+        self.healthy, self.first = [], None
+
     @property
     def level(self) -> float:
         if not self.healthy:

@@ -43,6 +43,10 @@ class Spikes(Callback):
         for each in losses:
             first, level = self._detector.first, self._detector.level
             self._next_step = each.step + 1
+            stretch = ctx.plan.stretch_at(each.step)
+            if each.step == stretch.first_step:  # Another mix or length has another level of loss.
+                self._detector.forget()
+                self._suspects, level = [], math.nan
             if not self._detector.observe(each.step, each.loss):
                 if first is not None:  # The spike ended with the step before.
                     self._roll_back(ctx, first, level, each.samples.start)
@@ -53,7 +57,7 @@ class Spikes(Callback):
             self._suspects.append([each.step, each.samples.start])
             self._highest = max(self._highest, each.loss) if math.isfinite(each.loss) else math.inf
             has_lasted = each.step - first + 1 >= self.patience
-            if has_lasted or each.step == ctx.steps or not math.isfinite(each.loss):
+            if has_lasted or each.step == stretch.last_step or not math.isfinite(each.loss):
                 self._roll_back(ctx, first, level, each.samples.stop)
 
     def _roll_back(self, ctx: Context, first: int, level: float, stop: int) -> None:

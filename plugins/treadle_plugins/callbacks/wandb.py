@@ -135,7 +135,7 @@ class WandB(Callback):
         }
         mirror = MirrorProcess(settings, folder.logs / "wandb.log", on_reply)
         for row in folder.iter_metrics():
-            mirror.send(row=self._row(row, row["step"] * plan.step_tokens))
+            mirror.send(row=self._row(row, plan.tokens_at(row["step"]) if plan.steps else 0))
         for text in folder.texts():
             mirror.send(text=text)
         if "recipe" in self.artifacts:

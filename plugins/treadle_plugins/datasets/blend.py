@@ -8,16 +8,19 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from pydantic import Field
 
 from treadle import (
     Codec,
     Dataset,
+    Dealer,
     Filter,
     Finding,
     FitSample,
+    Mixture,
+    Phase,
     Prepared,
     Refused,
     Sample,
@@ -37,21 +40,31 @@ if TYPE_CHECKING:
     from treadle import Plan
 
 
+Weights: TypeAlias = dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlendPhase(Phase):
+    """A part of a run with another mix."""
+
+    weights: Weights = field(default_factory=dict)
+
+
 @dataclass(kw_only=True)
-class Blend(Dataset):
+class Blend(Mixture):
     """Mixes datasets in shares that hold in every stretch of the run, and validates on each."""
 
     sources: dict[str, Dataset] = field(default_factory=dict)
     """The datasets, by the names that overrides and metrics use."""
-    weights: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = field(
-        default_factory=dict
-    )
+    weights: Weights = field(default_factory=dict)
     """Each source's share of the samples, on any scale. By default they are equal. A source of
     weight 0 is only validated on."""
     fit_on: Sequence[str] = ()
     """The sources that a tokenizer learns from. By default all of them, by weight."""
     filters: dict[str, Filter] = field(default_factory=dict)
     """What cleans all the sources, after their own filters. Duplicates are found across them."""
+    phases: dict[str, BlendPhase] = field(default_factory=dict)
+    """By name, parts of the run with a `start`, maybe an `end`, and `weights` of their own."""
 
     def check(self, plan: Plan) -> Iterable[Finding]:
         return self._mistakes(key_of(self, plan)) if plan.prepared is None else ()
@@ -70,23 +83,40 @@ class Blend(Dataset):
         if not self.sources:
             message = "name the datasets to mix, as in sources={'web': conf(Text)(paths=[...])}."
             yield Finding("error", f"{key}.sources", message)
-        for setting, names in (("weights", self.weights), ("fit_on", self.fit_on)):
+        mixes = {"weights": self.weights}
+        for name, phase in self.phases.items():
+            mixes[f"phases.{name}.weights"] = phase.weights
+            if not phase.weights:
+                yield Finding("error", f"{key}.phases.{name}.weights", "give each source's weight.")
+        for setting, names in (*mixes.items(), ("fit_on", self.fit_on)):
             for name in names:
                 if name not in self.sources:
                     message = f"there is no source '{name}'. {did_you_mean(name, self.sources)}"
                     yield Finding("error", f"{key}.{setting}", message)
-        for name in self.sources:
-            if self.weights and name not in self.weights:
-                message = f"the source '{name}' has no weight."
-                yield Finding("error", f"{key}.weights", message, f"+{key}.weights.{name}=1")
-        if self.weights and not any(self.weights.values()):
-            yield Finding("error", f"{key}.weights", "at least one weight must be above 0.")
+        for setting, weights in mixes.items():
+            for name in self.sources:
+                if weights and name not in weights:
+                    message = f"the source '{name}' has no weight."
+                    yield Finding(
+                        "error", f"{key}.{setting}", message, f"+{key}.{setting}.{name}=1"
+                    )
+            if weights and not any(weights.values()):
+                yield Finding("error", f"{key}.{setting}", "at least one weight must be above 0.")
+        if self.phases and key != "data":
+            yield Finding("error", f"{key}.phases", "only the outermost blend can have phases.")
 
-    def _shares(self) -> dict[str, int]:
+    def dealer(self, phase: str | None) -> Dealer:
+        return _Choice({name: share for name, share in self._shares(phase).items() if share})
+
+    def part(self, name: str, prepared: Prepared, seed: int) -> tuple[Prepared, int]:
+        return _restored(prepared.details["sources"][name]), int(digest(seed, name)[:8], 16)
+
+    def _shares(self, phase: str | None = None) -> dict[str, int]:
         """The weights as the smallest whole numbers, by name so that their order doesn't matter."""
         if finding := next(self._mistakes("data"), None):
             raise Refused(str(finding))
-        exact = {name: Fraction(str(self.weights.get(name, 1))) for name in sorted(self.sources)}
+        weights = self.weights if phase is None else self.phases[phase].weights
+        exact = {name: Fraction(str(weights.get(name, 1))) for name in sorted(self.sources)}
         total = sum(exact.values())
         scale = math.lcm(*((weight / total).denominator for weight in exact.values()))
         return {name: int(weight / total * scale) for name, weight in exact.items()}
@@ -135,8 +165,7 @@ class Blend(Dataset):
         shares = self._shares()
         opened = {}
         for name, share in shares.items():
-            part = _restored(prepared.details["sources"][name])
-            own_seed = int(digest(seed, name)[:8], 16)
+            part, own_seed = self.part(name, prepared, seed)
             with _within(name):
                 samples = self.sources[name].open(part, codec, split, window, own_seed)
             if len(samples):

@@ -36,6 +36,12 @@ def wrap(block: nn.Module, recompute: str, compiled: bool) -> None:
     block.forward = torch.compile(forward, dynamic=False) if compiled else forward
 
 
+def expect_shapes(count: int) -> None:
+    """torch compiles 8 variants of a function, and runs any more uncompiled. Allow 8 a shape."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, 8 * count)
+
+
 def _recomputing(forward: Callable[..., Any], selective: bool, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

@@ -48,6 +48,8 @@ class MeshEngine(Engine):
         self.roots: list[nn.Module] = [root]
         """The modules that a pass starts in: the root, or else this rank's stages."""
         compiled = plan.compile and blocks.compiler_works(self.device)
+        if compiled:
+            blocks.expect_shapes(1 + len(plan.train.phases))
         root.kernels = compiled and self.device.type == "cuda"
         root.sequence_parts = mesh.tp.size * mesh.cp.size
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from treadle.config.tree import walk
 from treadle.contracts.component import Finding
 from treadle.errors import Refused
-from treadle_tools.preflight import parent, resources, sources
+from treadle_tools.phases.sources import FlatDealer, key_of
+from treadle_tools.preflight import parent, phases, resources, sources
 
 if TYPE_CHECKING:
     from treadle.plan.plan import Plan
@@ -125,6 +126,30 @@ def _batch(plan: Plan) -> Iterator[Finding]:
         yield Finding("warning", "train.global_batch", message, fix)
 
 
+def _phase_sizes(plan: Plan) -> Iterator[Finding]:
+    def check(sized: Plan) -> list[Finding]:
+        own = (_model_fits_objective, _batch, resources.device_memory)
+        parts = (sized.objective.check, sized.strategy.check)
+        return _gather(partial(each, sized) for each in (*parts, *own))
+
+    return phases.sizes(plan, check)
+
+
+def _shorter_phases(plan: Plan) -> Iterator[Finding]:
+    """Chats that fit the recipe's sequences may be too long for a phase's."""
+
+    def check(sized: Plan) -> list[Finding]:
+        stretches = [each for each in plan.stretches if each.seq_len == sized.train.seq_len]
+        drawn = {name for s in stretches for name in FlatDealer(plan.data, s.data_phase).counts(0)}
+        keys = {key_of(name) for name in drawn}
+        parts = [part for key, part in plan.components() if key in keys]
+        is_shorter = sized.train.seq_len < plan.train.seq_len
+        return _gather(partial(part.check, sized) for part in parts) if is_shorter else []
+
+    usual = _own(plan, "data") if plan.train.phases else []
+    return phases.sizes(plan, lambda sized: usual if sized is plan else check(sized))
+
+
 def _learning_rate(plan: Plan) -> Iterator[Finding]:
     # Small models are pretrained at 6e-4 and more, and those of billions at 1.5e-4 and more.
     limit, usual = (5e-4, "1e-4") if plan.parameter_count < 10**9 else (1e-4, "1e-5")
@@ -164,5 +189,6 @@ def _environment(plan: Plan) -> Iterator[Finding]:
 _CHECKS = (
     _model_fits_objective, _stages, _precision, _batch, _learning_rate, _intervals, _environment,
     parent.fits, resources.device_memory, resources.host, resources.disk,
+    phases.timing, _phase_sizes,
 )  # fmt: skip
-_DATA_CHECKS = (sources.splits, sources.repetition)
+_DATA_CHECKS = (sources.splits, sources.repetition, phases.reading, _shorter_phases)

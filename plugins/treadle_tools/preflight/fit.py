@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from treadle import tools
 from treadle.errors import Failed, Refused
 from treadle.plan.plan import Plan
+from treadle_tools.preflight import phases
 
 _MOST_DEVICES, _MOST_NODES = 8, 256
 
@@ -56,7 +57,7 @@ def _with_overrides(plan: Plan, overrides: Sequence[str]) -> Plan:
         assumed_shape=plan.shape,
         assumed_vocab_size=plan.vocab_size,
         assumed_network=plan.network,
-    )
+    ).sized(plan.train.global_batch, plan.train.seq_len)
 
 
 def _is_workable(plan: Plan) -> bool:
@@ -88,7 +89,9 @@ def more_devices(plan: Plan) -> list[str] | None:
             devices = min(_MOST_DEVICES, 2 * devices)
         else:
             nodes *= 2
-        larger = plan.replace(assumed_shape=(nodes, devices), assumed_network=plan.network)
+        larger = plan.replace(
+            assumed_shape=(nodes, devices), assumed_network=plan.network, assumed_layout=None
+        )
         if (found := fitting_overrides(larger)) is not None:
             more_nodes = [f"launcher.nodes={nodes}"] if nodes > 1 else []
             return [*more_nodes, f"launcher.devices={devices}", *found]
@@ -97,9 +100,11 @@ def more_devices(plan: Plan) -> list[str] | None:
 
 def out_of_memory(plan: Plan, error: Exception) -> Failed:
     """What to tell the user when the device ran out after all."""
+    phase, plan = phases.largest(plan)
     memory = plan.memory()
     # The estimate has just proved too low, by at least this much.
     fix = fitting_overrides(plan, headroom=max(1.0, 1.15 * memory.available / memory.total))
     advice = f"Try: {' '.join(fix)}" if fix else "Try more devices, or a shorter train.seq_len."
     cause = ". ".join(str(error).split(". ")[:3])
-    return Failed(f"Out of memory at micro-batch {plan.micro_batch}. {cause}.\n{advice}")
+    where = f", probably in the phase '{phase}'" if phase else ""
+    return Failed(f"Out of memory at micro-batch {plan.micro_batch}{where}. {cause}.\n{advice}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from treadle.contracts.component import Finding
@@ -17,6 +17,8 @@ from treadle.store.checkpoints.catalog import (
 )
 from treadle.store.folder import RunFolder
 from treadle_tools.keys import flatten, is_operational, is_under
+from treadle_tools.phases.reading import Reading
+from treadle_tools.preflight import rates
 from treadle_tools.provenance.manifest import READING
 from treadle_tools.recovery.copies import fetch_parent
 
@@ -40,9 +42,12 @@ def fits(plan: Plan) -> Iterator[Finding]:
         parent = fetch_parent(plan.run.parent, plan.config.cache, whole=plan.prepared is not None)
     else:
         parent = parent_checkpoint(plan.run.parent)
-    if plan.run.inherit == "all" and plan.steps is not None and plan.steps <= parent.step:
-        message = f"the run goes on from its parent's step {parent.step}, so it must be longer."
-        yield Finding("error", "train.steps", message, f"train.steps={2 * parent.step}")
+    if plan.run.inherit == "all" and plan.steps is not None:
+        if plan.steps <= parent.step:
+            yield _too_short(plan, parent)
+        else:
+            yield from rates.jump(plan, parent)
+            yield from _places(plan)
     if (codec := plan.known_codec) is None:
         return  # The vocabulary is unknown until the data is prepared.
     if parent.manifest["fingerprints"]["tokenizer"] != codec.fingerprint():
@@ -67,6 +72,43 @@ def fits(plan: Plan) -> Iterator[Finding]:
     if changes := _changes(plan, parent, "model"):
         message = f"its weights were trained with {changes}, and may not suit other values."
         yield Finding("warning", "run.parent", message)
+
+
+def _too_short(plan: Plan, parent: SavedCheckpoint) -> Finding:
+    if plan.train.tokens is not None and not plan.start.began_earlier:
+        tokens = parent.manifest["tokens"]
+        message = f"the run goes on from its parent's {tokens:,} tokens, so it must be longer."
+        return Finding("error", "train.tokens", message, f"train.tokens={2 * tokens}")
+    message = f"the run goes on from its parent's step {parent.step}, so it must be longer."
+    return Finding("error", "train.steps", message, f"train.steps={2 * parent.step}")
+
+
+def _places(plan: Plan) -> Iterator[Finding]:
+    """Say which sources don't simply go on."""
+    if plan.prepared is None or not plan.start.step:
+        return
+    reading = Reading(plan)
+    begun = {name: place for name, place in reading.inherited.items() if place.position}
+    new = [name for name in reading.lengths if name not in reading.inherited]
+    if new:
+        message = f"{_named(new)} isn't the parent's, and is read from its beginning."
+        yield Finding("note", "run.parent", message)
+    if recut := [name for name in begun if reading.places[name].seq_len != begun[name].seq_len]:
+        message = (
+            f"{_named(recut)} is cut and shuffled anew for another seq_len, so text that the "
+            "parent saw may come again."
+        )
+        yield Finding("warning", "run.parent", message)
+    if begun and plan.start.seed != plan.run.seed:
+        message = "it shuffles the data anew, so samples that the parent saw may come again."
+        yield Finding("warning", "run.seed", message, f"run.seed={plan.start.seed}")
+
+
+def _named(sources: Sequence[str]) -> str:
+    if sources == [""]:
+        return "the data"
+    more = f" and {len(sources) - 5} more" if len(sources) > 5 else ""
+    return f"the data of {', '.join(map(repr, sources[:5]))}{more}"
 
 
 def _was_read_earlier(plan: Plan, parent: SavedCheckpoint, codec: Codec) -> bool:

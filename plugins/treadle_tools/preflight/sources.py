@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from treadle.contracts.component import Finding
+from treadle_tools.phases.reading import Reading
+from treadle_tools.phases.sources import FlatDealer
+from treadle_tools.phases.timeline import has_phases
 
 if TYPE_CHECKING:
     from treadle.plan.plan import Plan
@@ -18,12 +22,20 @@ _FEWEST_VALIDATION_SEQUENCES = 8
 def epochs(plan: Plan) -> Mapping[str, float]:
     """How often the run goes through each source. Empty if that can't be told yet."""
     if plan.prepared is not None and plan.steps is not None:
+        if has_phases(plan) or plan.start.step:
+            return Reading(plan).epochs()
         return plan.samples("train").epochs(plan.steps * plan.train.global_batch)
     sizes = _estimate(plan)
     if plan.steps is None:
         return dict.fromkeys(sizes, plan.train.epochs or 0) if len(sizes) == 1 else {}
-    tokens = plan.steps * plan.step_tokens
-    return {name: share * tokens / size for name, (share, size, _) in sizes.items() if size}
+    tokens: defaultdict[str, float] = defaultdict(float)  # Of a branch, only its own.
+    for stretch in plan.stretches:
+        shares = {name: share for name, (share, _, _) in sizes.items()}
+        if sizes and stretch.data_phase is not None:
+            shares = FlatDealer(plan.data, stretch.data_phase).shares()
+        for name, share in shares.items():
+            tokens[name] += share * stretch.steps * stretch.step_tokens
+    return {name: tokens[name] / size for name, (_, size, _) in sizes.items() if size}
 
 
 def repetition(plan: Plan) -> Iterator[Finding]:

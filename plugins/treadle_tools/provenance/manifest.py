@@ -8,6 +8,7 @@ from __future__ import annotations
 import datetime
 import platform
 import uuid
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from treadle.console import log
 from treadle.files import write_json
 from treadle.store.folder import FORMAT, RunFolder
 from treadle_tools.keys import is_path, operational_keys
+from treadle_tools.phases.timeline import has_phases
 from treadle_tools.provenance import git, software
 
 if TYPE_CHECKING:
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 
 READING = 2
 """Raised when a correction makes the built-ins read the same inputs differently, or refuse them."""
+
+BRANCHING = 2
+"""The rules by which a run goes on from `run.parent`. Those of the first release left no mark."""
 
 
 def differences(stored: dict[str, Any], config: Config) -> list[str]:
@@ -60,6 +65,7 @@ def record(folder: RunFolder, plan: Plan, fingerprints: dict[str, str]) -> None:
         "code": software.code(plan),
         "git": _git_state(plan),
         "attempts": [],
+        **({"branching": BRANCHING} if not plan.start.began_earlier else {}),
     }
     if fingerprints and not manifest["fingerprints"]:
         manifest["reading"] = READING
@@ -102,6 +108,8 @@ def record_attempt(folder: RunFolder, plan: Plan, step: int) -> None:
         since = "last started" if manifest["attempts"] else "was created"
         log.warning(f"Changed since this run {since}: {', '.join(changed)}.")
     manifest.setdefault("hardware", hardware)
+    if has_phases(plan):
+        manifest["phases"] = [{"name": each.name, **asdict(each)} for each in plan.stretches]
     manifest["attempts"].append(attempt)
     write_json(folder.path / "manifest.json", manifest)
 

@@ -17,6 +17,7 @@ from treadle.job.job import Job
 from treadle.plan.plan import Plan
 from treadle.store.folder import RunFolder
 from treadle_tools.keys import flatten, is_operational, is_under
+from treadle_tools.phases import timeline
 from treadle_tools.preflight import checks
 from treadle_tools.sweeps.options import Options
 from treadle_tools.sweeps.pruning import Prune
@@ -186,9 +187,7 @@ def with_size(result: TrialResult, plan: Plan) -> TrialResult:
     """FLOPs = the model's FLOPs for a token, forward and backward, × the tokens trained on."""
     if plan.codec is None and result.folder and result.folder.prepared():
         plan = Plan.open(result.folder)  # Only a fitted tokenizer knows the size of its vocabulary.
-    per_token = plan.network.structure.flops_per_token or 6 * plan.parameter_count
-    steps = result.step or plan.steps
-    flops = float(per_token * steps * plan.step_tokens) if steps else None
+    flops = timeline.flops_by(plan, result.step or plan.steps) if plan.steps else None
     return dataclasses.replace(result, parameters=plan.parameter_count, flops=flops)
 
 

@@ -38,6 +38,7 @@ FAULTS = [
     ("dataset", "global rng", "samples are deterministic", "global random generator"),
     ("dataset", "cursor", "samples are independent of layout", "were read before it"),
     ("dataset", "ids", "samples fit the window and vocabulary", "outside the vocabulary"),
+    ("dataset", broken.MisdealingBlend, "deals as it opens", "a branch would repeat samples"),
     ("dataset", "leak", "splits are disjoint", "in the train split too"),
     ("filter", broken.RememberingFilter, "answers from the text alone", "subclass DuplicateFilter"),
     ("filter", broken.WordyFilter, "takes any text", "ZeroDivisionError"),
@@ -90,7 +91,7 @@ def test_without_its_fault_it_passes_the_same_checks(kind):
     report = only(kind, conf(KINDS[kind])(fault="none"), *checks)
     report.require()
     passed = {result.check for result in report.results if result.outcome == "passed"}
-    assert passed >= set(checks) - {"keeps its ties"}
+    assert passed >= set(checks) - {"keeps its ties", "deals as it opens"}
 
 
 @pytest.mark.parametrize(

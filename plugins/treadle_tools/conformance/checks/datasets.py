@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from treadle.contracts.dataset import Prepared, Samples, Split, Window, Workspace
+from treadle.contracts.phases import Mixture
 from treadle.data import SPLITS
 from treadle.store.folder import RunFolder
 from treadle_tools.conformance.bench import Bench
 from treadle_tools.conformance.checks import runs
 from treadle_tools.conformance.report import Doubt, Fault, Skip
+from treadle_tools.phases.sources import FlatDealer, Source
 
 _WINDOW = Window(33, overlap=1)
 _STRETCH = 96
@@ -99,6 +102,32 @@ def continues_past_an_epoch(bench: Bench) -> None:
 def order_follows_the_seed(bench: Bench) -> None:
     if _read(_open(bench, seed=0), range(32)) == _read(_open(bench, seed=1), range(32)):
         raise Doubt("run.seed doesn't change the order of the training samples.")
+
+
+def deals_as_it_opens(bench: Bench) -> None:
+    mixture, codec = bench.fresh(), bench.plan.codec
+    if not isinstance(mixture, Mixture):
+        raise Skip("it is no mixture.")
+    assert codec is not None
+    sources = {
+        source.name: source.dataset.open(source.prepared, codec, "train", _WINDOW, source.seed)
+        for source in Source("", mixture, _prepared(bench), seed=0).leaves()
+    }
+    for phase in (None, *mixture.phases):
+        dealer, dealt = FlatDealer(mixture, phase), Counter[str]()
+        for index in range(100):
+            name, position = dealer.locate(index)
+            if position != dealt[name] or Counter(dealer.counts(index)) != dealt:
+                raise Fault(f"its dealer's `locate` and `counts` disagree at index {index}.")
+            dealt[name] += 1
+    dealer, samples = FlatDealer(mixture), _open(bench)
+    for index in range(32):
+        name, position = dealer.locate(index)
+        if not np.array_equal(samples[index].tokens, sources[name][position].tokens):
+            raise Fault(
+                f"sample {index} from `open` isn't the one that `dealer(None)` and `part` lead to, "
+                "so a branch would repeat samples."
+            )
 
 
 def splits_are_disjoint(bench: Bench) -> None:
@@ -193,6 +222,7 @@ CHECKS = (
     samples_fit_the_window_and_vocabulary,
     continues_past_an_epoch,
     order_follows_the_seed,
+    deals_as_it_opens,
     splits_are_disjoint,
     runs.trains,
     is_the_same_in_another_process,

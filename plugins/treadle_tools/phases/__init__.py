@@ -1,0 +1,1 @@
+"""What each step trains on, across phases and after a branch: its sizes and its samples."""
