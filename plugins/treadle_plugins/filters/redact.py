@@ -28,6 +28,7 @@ _IPV6 = re.compile(
 _NUMBERING = re.compile(r"(version|release|section|clause|§|==|版本)\W{0,3}$", re.IGNORECASE)
 _NETWORKING = re.compile(r"\b(ip|host|server|dns|ping|ssh|addr|gateway)|://|地址", re.I | re.ASCII)
 _LOOK_BACK = 24
+_LARGEST_CHAPTER = 50
 _LARGEST_SECTION = 30
 
 _PRIVATE_KEY = re.compile(
@@ -103,7 +104,8 @@ def _instead_of_ipv4(found: re.Match[str]) -> str:
     before = found.string[max(found.start() - _LOOK_BACK, 0) : found.start()]
     if max(numbers) > 255 or numbers[0] in (0, 127, 255) or _NUMBERING.search(before):
         return found[0]
-    may_be_a_section = max(numbers) <= _LARGEST_SECTION and numbers[:2] != [10, 0]
+    is_small = numbers[0] <= _LARGEST_CHAPTER and max(numbers[1:]) <= _LARGEST_SECTION
+    may_be_a_section = is_small and numbers[:2] != [10, 0]
     if may_be_a_section and not _NETWORKING.search(before):
         return found[0]
     return "<IP>"

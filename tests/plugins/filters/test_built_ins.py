@@ -148,6 +148,7 @@ def test_unicode_repairs_and_normalises():
         ("请联系li@example.cn或203.0.113.7。", "请联系<EMAIL>或<IP>。"),
         ("10.0.0.1:80, ping 8.8.8.8, 192.168.1.20.", "<IP>:80, ping <IP>, <IP>."),
         ("127.0.0.1 255.255.255.0 1.2.3.4.5 999.1.1.1 2020:10:10", None),
+        ("31.2.1.2 Resistor model parameters", None),
         ("at 2001:db8::8a2e:370:7334: down", "at <IP>: down"),
         ("id AKIA" + "A1" * 8 + " and ghp_" + "a1" * 18, "id <KEY> and <KEY>"),
         ('API_KEY = "' + "9f8e" * 8 + '"', 'API_KEY = "<KEY>"'),
