@@ -33,7 +33,7 @@ from treadle import (
     did_you_mean,
 )
 from treadle.data import digest
-from treadle_plugins.datasets.blend_filters import filtered_sources
+from treadle_plugins.datasets.blend_filters import filter_notes, filtered_sources
 from treadle_plugins.datasets.files import key_of, rekeyed
 
 if TYPE_CHECKING:
@@ -152,11 +152,13 @@ class Blend(Mixture):
         for name in shares:
             with _within(name):
                 parts[name] = sources[name].prepare(codec, workspace)
+        details = {"sources": {name: asdict(part) for name, part in parts.items()}}
+        notes = [f"{name}: {note}" for name, part in parts.items() for note in part.notes]
         return Prepared(
             fingerprint=digest(shares, [part.fingerprint for part in parts.values()]),
             stores=tuple(store for part in parts.values() for store in part.stores),
-            details={"sources": {name: asdict(part) for name, part in parts.items()}},
-            notes=tuple(f"{name}: {note}" for name, part in parts.items() for note in part.notes),
+            details=details,
+            notes=(*notes, *filter_notes(self, details)),
         )
 
     def open(

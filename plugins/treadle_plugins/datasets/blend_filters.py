@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from treadle import Dataset, Filter, Refused, Workspace
 from treadle.data import DocumentDataset, filter_together
@@ -17,6 +19,20 @@ def filtered_sources(blend: Blend, workspace: Workspace) -> dict[str, Dataset]:
     """The sources to prepare in place of the blend's own. Weights play no part in it."""
     sources = dict(_text_sources(blend, "data", {}))
     return _replaced(blend, "data", filter_together(sources, workspace))
+
+
+def filter_notes(blend: Blend, details: Mapping[str, Any]) -> list[str]:
+    """One sentence on each filter that sources share, from the `details` of the prepared blend."""
+    notes = {}
+    for key, (_, shared) in _text_sources(blend, "data", {}):
+        if shared:
+            own = details
+            for name in key.split(".sources.")[1:]:
+                own = own["sources"][name]["details"]
+            # A source with a `prepare` of its own may keep no report.
+            entries = json.loads(Path(own["filters"]).read_bytes()) if "filters" in own else []
+            notes |= {each["key"]: each["summary"] for each in entries if each["key"] in shared}
+    return list(notes.values())
 
 
 def _text_sources(

@@ -87,6 +87,11 @@ def test_duplicates_are_found_across_a_blend_and_held_out_copies_win(tmp_path):
     assert stored_texts(prepared) == TEXTS[1:20]
     assert stored_texts(prepared, "validation") == [TEXTS[0], "tiny"]
     assert list(report(prepared.details["sources"]["a"]["details"])) == ["own", "n"]
+    assert [note.partition(" (")[0] for note in prepared.notes if "The filter" in note] == [
+        "a: The filter 'own' removed 0 of 9 documents",
+        "The filter 'n' removed 3 of 24 documents",
+        "The filter 'short' removed 0 of 15 documents",
+    ]
     sample = blend.fit_sample(Workspace(cache=tmp_path / "cache"), 10**6)
     assert sorted(sample.documents()) == sorted(TEXTS[1:20])
 

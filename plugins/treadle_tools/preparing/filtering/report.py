@@ -1,11 +1,11 @@
-"""What each filter did to a source, with examples. docs/filters.md describes the record."""
+"""What each filter did to a source, with examples, as `prepare` and `treadle data` show it."""
 
 import os
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ Entry: TypeAlias = dict[str, Any]
 _Document: TypeAlias = tuple[Verdicts, int]
 """A part, and an index into its arrays."""
 
+_COUNTS = ("documents", "bytes", "held_out", "removed", "removed_bytes", "changed")
 _EXAMPLES = 3
 _EXCERPT = 300
 _BEFORE_CHANGE = 60
@@ -50,14 +51,34 @@ def reports(sources: Sequence[Source], parts: Sequence[Verdicts]) -> list[list[E
     read = _read(wanted)
     for example in examples:
         example.entry["examples"].append(_described(example, read))
+    by_filter: dict[str, list[Entry]] = defaultdict(list)
+    for entry in chain.from_iterable(found.values()):
+        by_filter[entry["key"]].append(entry)
+    for entries in by_filter.values():
+        summary = _summary(entries)
+        for entry in entries:
+            entry["summary"] = summary
     return list(found.values())
 
 
+def _summary(entries: Sequence[Entry]) -> str:
+    """A sentence on what one filter did to all of its sources."""
+    total = {name: sum(entry[name] for entry in entries) for name in _COUNTS}
+    of_all = f"of {total['documents']:,} documents"
+    if total["changed"] and not total["removed"]:
+        did = f"changed {total['changed']:,} {of_all}"
+    else:
+        share = total["removed_bytes"] / max(total["bytes"], 1)
+        did = f"removed {total['removed']:,} {of_all} ({share:.1%} of the text)"
+        if total["changed"]:
+            did += f" and changed {total['changed']:,}"
+    return f"The filter '{entries[0]['name']}' {did}."
+
+
 def _blank(source: Source) -> list[Entry]:
-    counts = ("documents", "bytes", "held_out", "removed", "removed_bytes", "changed")
     return [
         {"name": step.key.rpartition(".filters.")[2], "key": step.key, "source": source.key}
-        | dict.fromkeys(counts, 0)
+        | dict.fromkeys(_COUNTS, 0)
         | {"examples": []}
         for step in source.steps
     ]
@@ -145,22 +166,19 @@ def refuse_if_emptied(file: Path) -> None:
 
 
 def with_report(prepared: Prepared, file: Path) -> Prepared:
-    """With a note on each filter. One that removed over half of the documents is warned of."""
+    """With a note on each of the source's own filters. A blend gives the notes on its filters.
+
+    Any that removed over half of the source's documents is warned of.
+    """
     notes = []
     for entry in read_report(file):
-        removed = f"{entry['removed']:,} of {entry['documents']:,} documents"
-        share = f"{entry['removed_bytes'] / max(entry['bytes'], 1):.1%} of the text"
-        if entry["changed"] and not entry["removed"]:
-            did = f"changed {entry['changed']:,} of {entry['documents']:,} documents"
-        else:
-            did = f"removed {removed} ({share})"
-            if entry["changed"]:
-                did += f" and changed {entry['changed']:,}"
-        notes.append(f"The filter '{entry['name']}' {did}.")
+        if entry["key"].startswith(f"{entry['source']}.filters."):
+            notes.append(entry["summary"])
         if entry["removed"] * 2 > _removable(entry):
             log.warning(
                 f"{entry['key']}: it removes over half of what reaches it{_of_source(entry)}: "
-                f"{removed}. See that you meant it to.{_quoted(entry)}"
+                f"{entry['removed']:,} of {entry['documents']:,} documents. See that you meant it "
+                f"to.{_quoted(entry)}"
             )
     details = {**prepared.details, "filters": str(file)}
     return replace(prepared, details=details, notes=(*prepared.notes, *notes))

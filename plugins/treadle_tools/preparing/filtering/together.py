@@ -21,7 +21,7 @@ from treadle_tools.preparing.filtering.scanning import damaged, folder_of, read_
 from treadle_tools.preparing.filtering.steps import Source, Step, under
 from treadle_tools.preparing.filtering.verdicts import Verdicts, decide
 
-_FORMAT = 1
+_FORMAT = 2
 _RESULT = "_filtered_parts"
 """The attribute in which a dataset's copy carries its parts and its report."""
 
