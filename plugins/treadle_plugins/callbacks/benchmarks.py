@@ -36,6 +36,7 @@ class Benchmarks(Callback):
     """Steps between scorings. By default there is one at each validation. The last step has one."""
 
     def on_start(self, ctx: Context) -> None:
+        self._tasks  # noqa: B018
         self._warned: set[str] = set()
         plan = ctx.plan
         self._validates = plan.train.eval_tokens != 0 and len(plan.samples("validation")) > 0

@@ -23,7 +23,7 @@ def decode(
     passes: Passes, prompts: Sequence[list[int]], max_tokens: int, is_done: IsDone
 ) -> list[list[int]]:
     """All ranks give the same prompts, and get all the new ids."""
-    if not (passes.takes_masks and passes.is_whole):
+    if not (passes.takes_masks and passes.takes_single_tokens):
         return _without_cache(passes, prompts, max_tokens, is_done)
     written: dict[int, list[int]] = {}
     for numbers in passes.share(list(_batches(passes, prompts, max_tokens)), filler=[]):

@@ -38,8 +38,9 @@ class Passes:
         """Whether a mask that is given to `run` decides which tokens meet."""
         self.window = min((m.window for m in declared if m.window), default=math.inf)
         self.attentions = [m for m in root.modules() if isinstance(m, Attention)]
-        self.is_whole = layout.devices == layout.data_ranks
-        """Whether each rank runs all of the model on all of a sequence."""
+        is_fp8 = plan.precision == "fp8" and not isinstance(engine, ForwardEngine)
+        self.takes_single_tokens = layout.devices == layout.data_ranks and not is_fp8
+        """Whether each rank runs all of the model on all of a sequence, however short it is."""
         # Few distinct lengths on a GPU, as attention kernels are chosen anew for each.
         self.length_unit = layout.tp * layout.cp * (64 if self.device.type == "cuda" else 1)
         self._met_own_mask = False
