@@ -13,7 +13,7 @@ import chats
 import tiny
 from commands_here import treadle
 from corpora import sentences, write_jsonl
-from treadle import Dataset, Prepared, Sample, Samples, Window
+from treadle import Dataset, Prepared, Sample, Samples, Window, check
 from treadle.testing import run
 from treadle_plugins.tokenizers import Bytes
 from treadle_tools.inspecting.overlap import PASSAGE, find_overlaps
@@ -336,3 +336,12 @@ def test_a_blend_s_filters_are_summed_and_name_copies_across_sources(tmp_path):
     out = treadle(*command).out
     assert re.search(r"copies +34 +4 +11.8%", out)
     assert re.search(r"removed \S*b.jsonl.*and kept \S*a.jsonl", out, re.DOTALL)
+
+
+def test_a_warning_of_rendered_chats_names_only_the_source_that_has_them(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", sentences(20))
+    write_jsonl(tmp_path / "b.jsonl", ["<|user|>"] * 20)
+    each = f"conf(Text)(paths=[f'{tmp_path}/{{n}}.jsonl'], split=(1, 0))"
+    recipe = blend(tmp_path, f"{{n: {each} for n in 'ab'}}")
+    findings = check(str(recipe), prepare=True).findings
+    assert [f.key for f in findings if "rendered chats" in f.message] == ["data.sources.b"]

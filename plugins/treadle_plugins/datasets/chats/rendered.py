@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from treadle import Finding
+from treadle import Finding, Mixture, Samples
 from treadle_plugins.datasets.rows import Convert, Record
 
 if TYPE_CHECKING:
@@ -34,9 +34,7 @@ class RenderedChats:
     def findings(self, plan: Plan, key: str) -> Iterator[Finding]:
         """From the documents seen or, once the data is prepared, from samples of all of it."""
         if plan.prepared is not None and plan.codec is not None:
-            samples = plan.samples("train")
-            prefix = key.replace("data", "", 1).replace(".sources.", "/").removeprefix("/")
-            samples = samples.sources().get(prefix, samples)
+            samples = _own_samples(plan, key)
             indices = range(min(len(samples), _SAMPLES))
             self._texts = [plan.codec.decode(samples[i].tokens.tolist()) for i in indices]
         if found := next(filter(None, map(_MARKER.search, self._texts)), None):
@@ -46,3 +44,17 @@ class RenderedChats:
                 f"as lists of messages instead, and then use {key}=chat."
             )
             yield Finding("warning", key, message)
+
+
+def _own_samples(plan: Plan, key: str) -> Samples:
+    """Of the source at `key` alone: a blend may have hundreds, and each one is checked."""
+    assert plan.prepared is not None and plan.codec is not None
+    dataset, prepared, seed = plan.data, plan.prepared, plan.run.seed
+    for name in key.split(".sources.")[1:]:
+        if not isinstance(dataset, Mixture) or name not in dataset.sources:
+            break
+        prepared, seed = dataset.part(name, prepared, seed)
+        dataset = dataset.sources[name]
+    window = plan.objective.window(plan.train.seq_len)
+    samples = dataset.open(prepared, plan.codec, "train", window, seed)
+    return samples.sources().get("/".join(key.split(".sources.")[1:]), samples)
