@@ -20,7 +20,6 @@ from treadle_tools.commands.arguments import (
 )
 
 _SAMPLES = 4
-_PREVIEW_LINES = 12
 
 app = typer.Typer()
 
@@ -53,30 +52,31 @@ def data(
     if output and (output.is_dir() or not output.absolute().parent.is_dir()):
         raise Refused(f"--output: {output} must be a file in a folder that exists.")
     with signals.interrupting():
-        from treadle_tools.inspecting import page, terminal
-        from treadle_tools.inspecting.steps import step_samples
+        from treadle_tools.inspecting import page, steps, terminal
         from treadle_tools.inspecting.survey import survey
 
         job = job_of(recipe, overrides, locked=False)
+        steps.refuse_unclear_steps(job.plan)
         job.check(slots=("data", "tokenizer"))
         job.prepare_data()
-        job.check(slots=("data", "tokenizer"))  # Some findings need the tokens.
-        is_preview = step is None and samples is None
-        decoded = step_samples(job.plan, step, _SAMPLES if samples is None else samples)
-        if step is not None and not (output or as_json or source):
+        steps.refuse_unclear_steps(job.plan)  # Some findings need the tokens.
+        job.check(slots=("data", "tokenizer"))
+        decoded = steps.step_samples(job.plan, step, _SAMPLES if samples is None else samples)
+        if decoded and step is not None and not (output or as_json or source):
             terminal.print_step(decoded)
             return
-        found = survey(job.plan, tokens, source) | {"step": decoded}
+        found = survey(job.plan, tokens, source) | {
+            "phases": steps.phases(job.plan),
+            "step": decoded,
+        }
     if output:
         page.write_page(output, f"The data of {job.config.source.name}", found)
     if as_json:
         print_json(found)
     else:
         terminal.print_survey(found)
-        print()
-        if is_preview:
-            terminal.print_step(decoded | {"samples": decoded["samples"][:1]}, _PREVIEW_LINES)
-        else:
-            terminal.print_step(decoded)
+        if decoded:
+            print()
+            terminal.print_step(decoded, is_preview=step is None and samples is None)
     if output:
         log.info(f"Wrote {output}")

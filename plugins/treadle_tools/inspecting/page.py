@@ -25,6 +25,8 @@ def write_page(file: Path, title: str, found: Json) -> None:
     body += ["<h2>Sources</h2><p>Lengths are in tokens.</p>"]
     body += [_table(sections.sizes(sources, names))]
     body += ['<div class="charts">', *_charts(sources), "</div>"]
+    if found["phases"]:
+        body += ["<h2>Phases</h2>", _table(sections.phases(found["phases"]))]
     body += [f"<h2>Repeats and overlap</h2><p>{escape(sections.REPEATS_EXPLAINED)}</p>"]
     body += [_table(sections.repeats(sources, names))]
     body += _filters(sources)
@@ -34,7 +36,8 @@ def write_page(file: Path, title: str, found: Json) -> None:
     body += _quotes("The most repetitive documents", sections.repetitive(sources, _MOST_QUOTES))
     body += _quotes("Held out, and in training too", sections.overlapping(sources, _MOST_QUOTES))
     body += _quotes("Each source's first document", sections.first_documents(sources, names))
-    body += _step(found["step"])
+    if found["step"]:
+        body += _step(found["step"])
     write_html(file, title, body)
 
 

@@ -21,6 +21,7 @@ REPEATS_EXPLAINED = (
     "are there too."
 )
 
+_MOST_SHARES = 4
 _FILTER_COUNTS = ("documents", "bytes", "removed", "removed_bytes", "changed")
 
 
@@ -56,6 +57,24 @@ def sizes(sources: Json, names: Sequence[str]) -> Rows:
             ]
         )
     return rows
+
+
+def phases(found: Sequence[Json]) -> Rows:
+    rows = [["phase", "steps", "tokens", "batch", "sequence length", "mix"]]
+    for each in found:
+        first, steps = each["first_step"], each["steps"]
+        batch, seq_len = each["global_batch"], each["seq_len"]
+        counts = [f"{number:,}" for number in (steps * batch * seq_len, batch, seq_len)]
+        span = f"{first:,} to {first + steps - 1:,}"
+        rows.append([each["name"] or "-", span, *counts, _mix(each["mix"])])
+    return rows
+
+
+def _mix(shares: Mapping[str, float]) -> str:
+    """The largest shares."""
+    names = sorted(shares, key=shares.__getitem__, reverse=True)
+    text = ", ".join(f"{name or 'data'} {percent(shares[name])}" for name in names[:_MOST_SHARES])
+    return f"{text} and {len(names) - _MOST_SHARES:,} more" if names[_MOST_SHARES:] else text
 
 
 def repeats(sources: Json, names: Sequence[str]) -> Rows:
@@ -205,7 +224,8 @@ def sample_title(sample: Json) -> str:
 
 def step_title(step: Json) -> str:
     shown = f"{len(step['samples']):,} of its {step['global_batch']:,} samples"
-    return f"Step {step['step']:,}: {shown} of {step['seq_len']:,} tokens"
+    phase = f", in the phase '{step['phase']}'" if step["phase"] else ""
+    return f"Step {step['step']:,}{phase}: {shown} of {step['seq_len']:,} tokens"
 
 
 def percent(share: float | None) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.contracts.dataset import Dataset, Prepared, Samples, Split, StoreInfo, Window
+from treadle.contracts.dataset import Dataset, Prepared, Samples, Split, Window
+from treadle.contracts.phases import Mixture
 from treadle.contracts.tokenizer import Codec
 from treadle.data import SPLITS, Joined, Packed, RecordDataset, TokenStream
 from treadle.data.store import Store
@@ -127,12 +128,10 @@ def sources_of(
     dataset: Dataset, prepared: Prepared, codec: Codec, window: Window, path: Sequence[str] = ()
 ) -> Iterator[Source]:
     """Named as in the metrics: `web/news` in a blend of blends, and `data` outside a blend."""
-    members, details = getattr(dataset, "sources", None), prepared.details.get("sources")
-    if isinstance(members, Mapping) and isinstance(details, Mapping):
-        for name, plain in details.items():
-            stores = tuple(StoreInfo(**store) for store in plain["stores"])
-            own = Prepared(**{**plain, "stores": stores})
-            yield from sources_of(members[name], own, codec, window, (*path, name))
+    if isinstance(dataset, Mixture):
+        for name, member in sorted(dataset.sources.items()):
+            own, _ = dataset.part(name, prepared, 0)
+            yield from sources_of(member, own, codec, window, (*path, name))
         return
     name = "/".join(path) or "data"
     if isinstance(dataset, RecordDataset):  # Opening it would plan the rows of every record.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -17,6 +16,7 @@ from treadle_tools.inspecting.measuring import Measurement, Repeats
 from treadle_tools.inspecting.overlap import find_overlaps
 from treadle_tools.inspecting.sources import Source, SplitReader, divide, sources_of
 from treadle_tools.preflight.sources import epochs
+from treadle_tools.preparing.filtering.report import read_report
 
 _SEARCHED = 8
 """Hashing is so much faster than decoding that the search for overlap reads more."""
@@ -79,7 +79,7 @@ def _matching(sources: Sequence[Source], pattern: str | None) -> Sequence[Source
 def _filters(source: Source) -> list[dict[str, Any]]:
     """What `prepare` recorded in the cache of each filter, in the order in which they ran."""
     path = source.prepared.details.get("filters") if source.prepared else None
-    return json.loads(Path(path).read_bytes()) if isinstance(path, str) else []
+    return read_report(Path(path)) if isinstance(path, str) else []
 
 
 def _readers(sources: Sequence[Source], *splits: Split) -> list[SplitReader]:

@@ -15,6 +15,7 @@ from treadle_tools.reports.tables import print_table, printable
 _MOST_SOURCES = 10
 _MOST_QUOTES = 2
 _MOST_LINES = 5
+_PREVIEW_LINES = 12
 _WIDTH = 100
 _MARGIN = "    | "
 
@@ -30,6 +31,9 @@ def print_survey(found: Json) -> None:
             "repeats or unknown tokens. --source PATTERN picks others, and -o PAGE and --json "
             "have all."
         )
+    if found["phases"]:
+        print("\nPhases")
+        print_table(sections.phases(found["phases"]), "  ")
     print("\nRepeats and overlap")
     print_table(sections.repeats(sources, names), "  ")
     for sentence in (sections.REPEATS_EXPLAINED, *sections.sampling(found["read"])):
@@ -47,10 +51,13 @@ def print_survey(found: Json) -> None:
     _print_quotes("Held out, and in training too", sections.overlapping(sources, _MOST_QUOTES))
 
 
-def print_step(step: Json, most_lines: int | None = None) -> None:
-    """Targets are between ⟦ and ⟧, and coloured in a terminal."""
+def print_step(step: Json, is_preview: bool = False) -> None:
+    """Targets are between ⟦ and ⟧, and coloured in a terminal. A preview is one sample's start."""
+    most_lines = None
+    if is_preview:
+        step, most_lines = {**step, "samples": step["samples"][:1]}, _PREVIEW_LINES
     console = Console(soft_wrap=True, highlight=False)
-    print(f"{sections.step_title(step)}. Targets are ⟦marked⟧.")
+    print(f"{printable(sections.step_title(step))}. Targets are ⟦marked⟧.")
     for sample in step["samples"]:
         print(f"  {printable(sections.sample_title(sample))}")
         lines: list[Text] = []
