@@ -22,7 +22,7 @@ def treadle(*arguments, gpu=True, expect=0):
     return result.stdout
 
 
-@pytest.mark.parametrize("model", ["gpt", "llama"])
+@pytest.mark.parametrize("model", ["gpt", "llama", "llama_moe"])
 def test_a_deterministic_run_resumes_to_the_bit(model, tmp_path):
     settings = [f"model={model}", "model.layers=2", "model.heads=2", *SHAPE, "model.dropout=0.1"]
     command = ["train", faulty.FILE, *settings, "train.deterministic=true"]
@@ -38,6 +38,7 @@ def test_a_deterministic_run_resumes_to_the_bit(model, tmp_path):
     [
         ("llama", ["model=llama", "strategy=fsdp2", "strategy.offload=true"]),
         ("qwen3", ["model=llama", "+callbacks.samples=samples"]),
+        ("mixtral", ["model=llama_moe", "+callbacks.samples=samples"]),
         ("bert", ["model=bert", "objective=mlm"]),
         ("gpt_neox", ["model=hf"]),
     ],

@@ -16,6 +16,9 @@ from torch.nn import functional
 
 from treadle.nn import Experts
 
+_MOST_GROUPS = 1023
+"""torch's limit for one grouped matmul."""
+
 
 def mix(experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """`x` is (tokens, width). `chosen` and `weights` are (tokens, active)."""
@@ -60,7 +63,7 @@ class _Collect(torch.autograd.Function):
 @torch.library.custom_op("treadle::grouped_matmul", mutates_args=())
 def grouped_matmul(rows: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
     """The next `sizes[i]` rows times `matrices[i]`, for each i. The sizes add up to all rows."""
-    if _suits_grouped_mm(rows, matrices.shape[2]):
+    if _suits_grouped_mm(rows, matrices.shape[2], len(sizes)):
         return functional.grouped_mm(rows.contiguous(), matrices, offs=_ends(sizes))
     groups = rows.split(sizes.tolist())
     return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
@@ -69,16 +72,30 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
 @torch.library.custom_op("treadle::grouped_outer", mutates_args=())
 def _grouped_outer(left: Tensor, right: Tensor, sizes: Tensor) -> Tensor:
     """`left.T @ right` over each group of rows, stacked. A group without rows gives zeros."""
-    if _suits_grouped_mm(left, right.shape[1]):
-        return functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=_ends(sizes))
+    if _suits_grouped_mm(left, right.shape[1], len(sizes)):
+        stack = functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=_ends(sizes))
+        if not _zeroes_empty_groups(left.device):
+            stack.masked_fill_(sizes[:, None, None] == 0, 0)
+        return stack
     lefts, rights = left.split(sizes.tolist()), right.split(sizes.tolist())
     return torch.stack([a.T @ b for a, b in zip(lefts, rights, strict=True)])
 
 
-def _suits_grouped_mm(rows: Tensor, outputs: int) -> bool:
+def _suits_grouped_mm(rows: Tensor, outputs: int, groups: int) -> bool:
     """It needs rows of a multiple of 16 bytes. Otherwise, and on a CPU, a plain loop does it."""
     is_aligned = rows.shape[1] % 8 == 0 and outputs % 8 == 0
-    return rows.is_cuda and rows.dtype == torch.bfloat16 and is_aligned and len(rows) > 0
+    fits = is_aligned and len(rows) > 0 and groups <= _MOST_GROUPS
+    return fits and rows.dtype == torch.bfloat16 and _has_grouped_mm(rows.device)
+
+
+def _has_grouped_mm(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _zeroes_empty_groups(device: torch.device) -> bool:
+    """Hopper's kernel does. Blackwell's leaves whatever the memory held (pytorch issue 172439)."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _ends(sizes: Tensor) -> Tensor:
