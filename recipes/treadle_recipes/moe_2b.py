@@ -1,6 +1,6 @@
 """A mixture of experts from scratch, on one H100: `treadle train moe_2b data.paths=corpus/*.jsonl`.
 
-It has 1.6B parameters, of which a token uses 0.36B. It is Qwen3-MoE's architecture, and is exported
+It has 1.7B parameters, of which a token uses 0.29B. It is Qwen3-MoE's architecture, and is exported
 as that.
 """
 

@@ -30,6 +30,7 @@ def summarize(plan: Plan) -> dict[str, Any]:
         "dir": str(plan.config.dir),
         "parameters": plan.parameter_count,
         "trained_parameters": plan.trained_count,
+        "active_parameters": _active_parameters(plan),
         "vocabulary": plan.vocab_size,
         "steps": plan.steps,
         "global_batch": plan.train.global_batch,
@@ -90,6 +91,8 @@ def lines(summary: Mapping[str, Any]) -> Iterator[str]:
 def _rows(s: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Run", s["dir"]
     yield "Model", f"{s['parameters']:,} parameters, a vocabulary of {s['vocabulary']:,}"
+    if s["active_parameters"] != s["parameters"]:
+        yield "Active", f"{s['active_parameters']:,} parameters for each token"
     if s["trained_parameters"] != s["parameters"]:
         yield "Training", f"{s['trained_parameters']:,} parameters; the rest are frozen"
     step = f"{s['tokens_per_step']:,} tokens a step ({s['global_batch']:,} × {s['seq_len']:,})"
@@ -166,6 +169,18 @@ def _highest(values: Mapping[str, float], spell: Callable[[float], str]) -> str:
         more = f" and {len(names) - _MOST_LISTED:,} more"
         names = sorted(names, key=lambda name: -values[name])[:_MOST_LISTED]
     return ", ".join(f"{name} {spell(values[name])}" for name in names) + more
+
+
+def _active_parameters(plan: Plan) -> int:
+    """All parameters but those of the experts that a token isn't sent to."""
+    from treadle.nn import Experts
+
+    idle = 0
+    for module in plan.base_network.modules():
+        if isinstance(module, Experts):
+            each = sum(parameter.numel() for parameter in module.parameters()) // module.count
+            idle += each * (module.count - module.active)
+    return plan.parameter_count - idle
 
 
 def _curve(plan: Plan) -> list[tuple[int, float]] | None:
