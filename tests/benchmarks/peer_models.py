@@ -84,6 +84,55 @@ def bert(shape):
     return Peer(model, body, loss)
 
 
+class WithLoss(torch.nn.Module):
+    """FSDP2 gathers the head's weight only for a call of the outermost module."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, after=None):
+        hidden = self.model.model(input_ids=tokens).last_hidden_state
+        return hidden if after is None else mean_loss(self.model.lm_head, hidden, after)
+
+
+def moe(shape):
+    """transformers' Qwen3-MoE with grouped matmuls, and each block and the loss compiled apart.
+
+    Its experts ignore autocast, so FSDP2 on one rank gives it bf16 weights.
+    """
+    import torch.distributed as dist
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+    config = Qwen3MoeConfig(
+        vocab_size=shape.vocab,
+        max_position_embeddings=shape.seq_len,
+        hidden_size=shape.width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        num_experts=shape.experts,
+        num_experts_per_tok=shape.active,
+        moe_intermediate_size=shape.ffn,
+        tie_word_embeddings=shape.tied,
+        use_cache=False,
+    )
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm").train()
+    if not dist.is_initialized():
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    with torch.device("cpu"):
+        mesh = dist.init_device_mesh(model.device.type, (1,))
+    whole = WithLoss(model)
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+    for module in (*model.model.layers, whole):
+        fully_shard(
+            module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        )
+    return Peer(whole, whole, whole)
+
+
 def llama(shape, chunks, fp8):
     """torchtitan 0.3.0's Llama 3, with its own compiled blocks and its loss in `chunks`."""
     from torch.distributed import fsdp

@@ -48,6 +48,8 @@ COMPARED = {
     "llama-8b-8l fp8 peer": Run("llama-8b-8l", 2, ["--fp8"]),
     "llama-8b-8l fp8 head": Run("llama-8b-8l", 2, FP8_HEAD, "llama-8b-8l fp8 peer"),
     "llama-8b-8l fsdp": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
+    "moe-6l": Run("moe-6l", 4, [], "moe-6l peer"),
+    "moe-6l peer": Run("moe-6l", 4),
 }
 # These run only if --only names them.
 OTHERS = {
@@ -62,6 +64,7 @@ OTHERS = {
         "llama-1b", 16, [FSDP, "+callbacks.save={_target_:treadle_recipe.SaveOnce}"]
     ),
     "llama-8b lean": Run("llama-8b", 2, ["optimizer=lean_adamw"]),
+    "moe-6l at 8": Run("moe-6l", 8, [], "moe-6l peer"),
 }
 # A waiting run holds a little of the card, and the largest runs need nearly all of it.
 TOGETHER = 8

@@ -14,7 +14,7 @@ from turns import SingleInTurn
 
 from treadle import Callback, Recipe, Train, conf
 from treadle_plugins.datasets import Text
-from treadle_plugins.models import GPT, Bert, Llama
+from treadle_plugins.models import GPT, Bert, Llama, LlamaMoE
 from treadle_plugins.objectives import MLM, Causal
 from treadle_plugins.optimizers import AdamW
 from treadle_plugins.schedules import Constant
@@ -90,6 +90,9 @@ class SaveOnce(Callback):
 sizes = {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "ffn": shape.ffn}
 if shape.family == "llama":
     model = conf(Llama)(**sizes, kv_heads=shape.kv_heads, tied=shape.tied)
+elif shape.family == "moe":
+    mixture = {"experts": shape.experts, "active": shape.active, "expert_ffn": shape.ffn}
+    model = conf(LlamaMoE)(**sizes, **mixture, kv_heads=shape.kv_heads, tied=shape.tied)
 else:
     model = conf(GPT if shape.family == "gpt" else Bert)(**sizes, dropout=shape.dropout)
 
