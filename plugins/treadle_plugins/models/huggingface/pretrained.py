@@ -16,6 +16,7 @@ from pydantic import Field
 from treadle import Adapter, Codec, Finding, Model, Operational, PathOrName, Plan, Refused
 from treadle_plugins.adapters.tuning import Tuning
 from treadle_plugins.models.huggingface.names import matches
+from treadle_plugins.models.huggingface.raw_text import raw_text_findings
 from treadle_plugins.models.huggingface.source import KEY, RECORD, Source
 from treadle_plugins.models.huggingface.tensors import StoredTensors, write_file
 from treadle_plugins.models.huggingface.vocabulary import RowMap
@@ -110,6 +111,7 @@ class Pretrainable(Model):
             yield Finding("error", "model.freeze", message)
         if self._source is None:
             return
+        yield from raw_text_findings(self, self._source, plan)
         if self._source.lacks_weights():
             yield Finding("note", KEY, "there are no weights: this can be checked, not trained.")
             with contextlib.suppress(Refused):  # A missing tokenizer has its own finding.
