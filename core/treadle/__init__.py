@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from treadle_tools.benchmarking.choosing import find_tasks
     from treadle_tools.benchmarking.comparison import Comparison
     from treadle_tools.benchmarking.scorer import Scorer
+    from treadle_tools.chains.chain import Chain
     from treadle_tools.doctor.examination import Examination
     from treadle_tools.sweeps.results import TrialResult
 
@@ -105,15 +106,16 @@ _HOMES = {
     "treadle_tools.benchmarking.choosing": "find_tasks",
     "treadle_tools.benchmarking.comparison": "Comparison",
     "treadle_tools.benchmarking.scorer": "Scorer",
+    "treadle_tools.chains.chain": "Chain",
     "treadle_tools.doctor.examination": "Examination",
     "treadle_tools.sweeps.results": "TrialResult",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "API_VERSION", "Adapter", "Callback", "CheckResult", "Checkpoints", "Codec", "Comparison",
-    "Component", "Config", "Context", "Dataset", "Dealer", "DuplicateFilter", "Engine",
-    "EvalResult", "Examination", "Example", "ExportResult", "Failed", "Filter", "Finding",
+    "API_VERSION", "Adapter", "Callback", "Chain", "CheckResult", "Checkpoints", "Codec",
+    "Comparison", "Component", "Config", "Context", "Dataset", "Dealer", "DuplicateFilter",
+    "Engine", "EvalResult", "Examination", "Example", "ExportResult", "Failed", "Filter", "Finding",
     "FitSample", "GenerateResult", "Hardware", "ItemResult", "Job", "Launcher", "Layout",
     "LocalPath", "Mixture", "Model", "Objective", "Operational", "Optimizer", "PathOrName", "Phase",
     "Plan", "Prepared", "Recipe", "Refused", "Run", "RunFolder", "Sample", "Samples",

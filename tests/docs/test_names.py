@@ -12,9 +12,9 @@ import make_reference
 import treadle
 from manual import PAGES, ROOT, blocks, commands, flags, prose
 from treadle.config import registry
-from treadle.config.resolved import Config
 from treadle.config.schema import signature_of
 from treadle.config.tree import SLOTS
+from treadle_tools.chains.resolved import resolve
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 FILE_ENDINGS = {"json", "jsonl", "yaml", "py", "md", "safetensors", "model", "txt", "log", "bin"}
@@ -85,14 +85,15 @@ def mistakes_in(words, page):
         return
     overrides = [word for word in words if OVERRIDE.fullmatch(word) and re.search("^~|=", word)]
     chosen = dict(word.lstrip("+").split("=", 1) for word in overrides if "=" in word)
-    yield from filter(None, (mistake(word, page, chosen) for word in overrides))
+    if not (words and words[0].endswith("_assistant")):  # Resolving a chain checks its keys.
+        yield from filter(None, (mistake(word, page, chosen) for word in overrides))
     if name.startswith("treadle plugins") or not words or not re.fullmatch(r"[a-z_0-9]+", words[0]):
         return
     if words[0] in {plugin.name for plugin in registry.plugins("recipe")}:
         literal = not re.search(r"[$…]|\b[A-Z]{1,}\b(?<![0-9]B)", " ".join(overrides))
         if name != "treadle sweep" and literal and not own_names(page) & {*chosen.values()}:
             try:
-                Config.resolve(words[0], overrides)
+                resolve(words[0], overrides)
             except treadle.Refused as error:
                 yield f"{name} {' '.join(words)}: {error}"
     elif words[0] not in own_names(page) and name != "treadle show":

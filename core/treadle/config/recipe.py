@@ -69,6 +69,12 @@ def conf(target: Callable[P, T]) -> Callable[P, T]:
     return configure
 
 
+class ChainOfRuns:
+    """As much as the core knows of `treadle.Chain`, which a recipe file may define instead."""
+
+    _module: Any
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Recipe:
     """A run, as a choice for each slot: `conf(X)(...)`, any `builds(...)`, or a plugin's name."""
@@ -112,13 +118,13 @@ class Recipe:
         """A copy with whole slots replaced."""
         return dataclasses.replace(self, **slots)
 
-    def override(self, *overrides: str | Mapping[str, Any]) -> Recipe:
+    def override(self, *overrides: str | Mapping[str, Any], folder: Path | None = None) -> Recipe:
         """A copy with overrides applied: `"optimizer.lr=1e-4"`, or `{"optimizer.lr": 1e-4}`."""
         if not all(isinstance(each, str | Mapping) for each in overrides):
             raise Refused("override() takes strings, one by one: recipe.override(*lines).")
         lines = [line for each in overrides for line in grammar.as_lines(each)]
         changed = {grammar.Override.parse(line).path[0] for line in lines}
-        tree = to_tree(self, lines, _folder_of(_calling_frame()))
+        tree = to_tree(self, lines, folder or _folder_of(_calling_frame()))
         dropped = dict.fromkeys(registry.default_for("callbacks", tree))
         tree["callbacks"] = dropped | tree["callbacks"]
         for section, record in (("train", Train), ("run", Run)):

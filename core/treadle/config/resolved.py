@@ -20,7 +20,7 @@ from treadle.config import identity, registry, secrets, sources
 from treadle.config import overrides as grammar
 from treadle.config.build import build
 from treadle.config.overrides import Overrides
-from treadle.config.recipe import Recipe, to_tree
+from treadle.config.recipe import ChainOfRuns, Recipe, to_tree
 from treadle.config.settings import DEFAULT_STEPS, LENGTH_KEYS, Run, Train
 from treadle.config.sources import Source
 from treadle.config.tree import SLOTS, TARGET, Node, is_node, walk
@@ -29,7 +29,7 @@ from treadle.redaction import is_url
 
 FORMAT = 1
 
-RecipeLike: TypeAlias = Recipe | str | os.PathLike[str]
+RecipeLike: TypeAlias = Recipe | ChainOfRuns | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,11 @@ class Config:
     @classmethod
     def resolve(cls, recipe: RecipeLike, overrides: Overrides = ()) -> Config:
         """Load and validate a recipe, a recipe file or a registered recipe. This writes nothing."""
-        overrides = grammar.as_lines(overrides)
-        loaded, name, file, installed = load_recipe(recipe)
+        return cls.of(load_recipe(recipe), grammar.as_lines(overrides))
+
+    @classmethod
+    def of(cls, found: tuple[Recipe, str, Path | None, bool], overrides: list[str]) -> Config:
+        loaded, name, file, installed = found
         tree = to_tree(loaded, overrides, Path.cwd())
         own_file = file if file and not installed else None
         modules = {
@@ -167,16 +170,18 @@ class Config:
         return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True, width=100)
 
 
-def load_recipe(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
+def load_recipe(recipe: RecipeLike, or_chain: bool = False) -> tuple[Any, str, Path | None, bool]:
     """The recipe, its name, its file, and whether that belongs to an installed package."""
     sources.note_loaded(None)
     found = _load(recipe)
     sources.note_loaded(found[2])
+    if isinstance(found[0], ChainOfRuns) and not or_chain:
+        raise Refused(f"{found[1]} is a chain, which only check, show, lock and train take.")
     return found
 
 
-def _load(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
-    if isinstance(recipe, Recipe):
+def _load(recipe: RecipeLike) -> tuple[Recipe | ChainOfRuns, str, Path | None, bool]:
+    if isinstance(recipe, Recipe | ChainOfRuns):
         file = _file_of(recipe._module)
         if plugin := registry.plugin_of(recipe, "recipe"):
             return recipe, plugin.name, file, True
@@ -187,6 +192,8 @@ def _load(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
     path = Path(os.path.abspath(text))  # noqa: PTH100  (normalises without following links)
     if path.is_file():
         module = sources.execute(path)
+        if isinstance(found := getattr(module, "chain", None), ChainOfRuns):
+            return found, path.stem, path, False
         found = getattr(module, "recipe", None)
         if not isinstance(found, Recipe):
             others = [name for name, value in vars(module).items() if isinstance(value, Recipe)]
@@ -204,7 +211,7 @@ def _load(recipe: RecipeLike) -> tuple[Recipe, str, Path | None, bool]:
     if Path(f"{text}.py").is_file() and text not in (p.name for p in registry.plugins("recipe")):
         raise Refused(f"No recipe named '{text}' is installed. Did you mean '{text}.py'?")
     plugin = registry.find("recipe", text)
-    if not isinstance(found := plugin.load(), Recipe):
+    if not isinstance(found := plugin.load(), Recipe | ChainOfRuns):
         raise Refused(f"The recipe '{text}' of the package {plugin.package} is not a Recipe.")
     return found, plugin.name, _file_of(sys.modules[plugin.entry_point.module]), True
 

@@ -12,14 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle import Refused, import_extra
+from treadle import Codec, Model, Refused, import_extra
 from treadle_plugins.formats.gguf_tokenizer import add_tokenizer
 from treadle_plugins.models.huggingface.config_reader import ConfigReader
+from treadle_plugins.models.huggingface.pretrained import Pretrainable
 from treadle_plugins.models.huggingface.source import Source
 from treadle_plugins.models.huggingface.tensors import StoredTensors
-from treadle_plugins.models.llama import hf_config
+from treadle_plugins.models.llama import Llama, hf_config
 from treadle_plugins.models.llama.network import LlamaShape
 from treadle_plugins.models.llama.rope import LinearScaling, RopeScaling, Yarn
+from treadle_plugins.tokenizers.codec import JsonCodec
 from treadle_plugins.tokenizers.definition import Definition
 
 FILE = "model.gguf"
@@ -36,16 +38,32 @@ class _Entry:
     read: Callable[[], Tensor]
 
 
-def convert(folder: Path, out: Path, dtype: str, name: str) -> None:
-    """Write `out / FILE`. Only one tensor is in memory at a time."""
+def foresee(model: Model, codec: Codec | None) -> None:
+    """Refuse now what `convert` would refuse of a model that is still to be trained."""
     gguf = import_extra("gguf", "gguf", "--format gguf")
-    source = Source(str(folder), None)
-    if (kind := source.config.get("model_type")) not in _ARCHITECTURES:
+    if isinstance(model, Pretrainable) and model.pretrained:
+        _require_architecture(model.pretrained_config().get("model_type"))
+    elif isinstance(model, Pretrainable) and not isinstance(model, Llama):
+        _require_architecture(type(model).__name__.lower())
+    if isinstance(codec, JsonCodec):
+        stops = [] if codec.special.end is None else [codec.special.end]
+        add_tokenizer(gguf.GGUFWriter(None, "llama"), codec.definition, codec.size, stops)
+
+
+def _require_architecture(kind: object) -> None:
+    if kind not in _ARCHITECTURES:
         raise Refused(
             f"--format gguf: this is a '{kind}' model, and only these are written: "
             f"{', '.join(_ARCHITECTURES)}. Export it without --format, and try llama.cpp's "
             "convert_hf_to_gguf.py on that folder."
         )
+
+
+def convert(folder: Path, out: Path, dtype: str, name: str) -> None:
+    """Write `out / FILE`. Only one tensor is in memory at a time."""
+    gguf = import_extra("gguf", "gguf", "--format gguf")
+    source = Source(str(folder), None)
+    _require_architecture(kind := str(source.config.get("model_type")))
     rows = source.config["vocab_size"]
     shape, window = hf_config.read_shape(ConfigReader(source.config, name), rows, 0.0, ())
     writer = gguf.GGUFWriter(out / FILE, _ARCHITECTURES[kind])

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -43,6 +44,20 @@ def merge(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Average models, and add the difference between two others, into a Hugging Face folder."""
+    record = merge_models(models, out, weights, add, subtract, scale)
+    out = out.absolute()
+    print(json.dumps({"path": str(out), **record}, indent=2) if as_json else f"Merged into {out}")
+
+
+def merge_models(
+    models: Sequence[str],
+    out: Path,
+    weights: str | None,
+    add: str | None,
+    subtract: str | None,
+    scale: float,
+) -> dict[str, Any]:
+    """The command's work, which a chain's step does too. Returns the record of the sources."""
     if (add is None) != (subtract is None):
         raise Refused("--add and --subtract go together: --add CHAT_MODEL --subtract ITS_BASE")
     if not math.isfinite(scale):
@@ -52,7 +67,7 @@ def merge(
     labels = [label for model in models for label in _expanded(model)]
     shares = _shares(weights, len(labels))
     if len(labels) == 1 and add is None:
-        if labels != models:
+        if labels != list(models):
             raise Refused(
                 f"There is nothing to merge: the run has kept only {labels[0]}. To keep more, "
                 "train with callbacks.checkpoint.every and callbacks.checkpoint.keep_last."
@@ -78,7 +93,7 @@ def merge(
         record = _record(plan)
         _write(draft / RECORD, record)
         draft.rename(out)
-    print(json.dumps({"path": str(out), **record}, indent=2) if as_json else f"Merged into {out}")
+    return record
 
 
 def _shares(text: str | None, count: int) -> list[float]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from treadle.config.recipe import Recipe
+from treadle.config.recipe import ChainOfRuns, Recipe
 from treadle.config.resolved import RecipeLike, load_recipe
 from treadle.errors import Refused
 from treadle.redaction import is_url
@@ -70,7 +70,7 @@ def pretrained_name(model: ModelLike) -> str | None:
 
 def recipe_name(recipe: RecipeLike) -> str:
     """What stands for `recipe` in a command. For a `Recipe`, its registered name or its file."""
-    if not isinstance(recipe, Recipe):
+    if not isinstance(recipe, Recipe | ChainOfRuns):
         return os.fspath(recipe)
-    _, name, file, is_installed = load_recipe(recipe)
+    _, name, file, is_installed = load_recipe(recipe, or_chain=True)
     return name if is_installed or file is None else str(file)

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.config.overrides import Overrides
-from treadle.config.resolved import Config, RecipeLike
+from treadle.config.resolved import RecipeLike
 from treadle.contracts.component import Finding
 from treadle.contracts.hardware import Hardware
 from treadle.errors import Refused
 from treadle.job.job import Job
 from treadle_tools.api.arguments import recipe_name
 from treadle_tools.api.train import begin_call
+from treadle_tools.chains.locking import ChainLock
+from treadle_tools.chains.rehearsal import Rehearsal, lines_of
+from treadle_tools.chains.resolved import ResolvedChain, resolve
 from treadle_tools.preflight import checks, summary
 from treadle_tools.provenance import lock
 
@@ -23,7 +26,8 @@ class CheckResult:
     """What preflight found. `print` it for the text of `treadle check`."""
 
     plan: dict[str, Any] | None
-    """`parameters`, `steps`, `tokens`, `memory` and so on. None if a mistake leaves no plan."""
+    """`parameters`, `steps`, `tokens`, `memory` and so on. None if a mistake leaves no plan.
+    A chain's has `dir`, and under `chain` each step's `kind`, `dir`, `done` and `plan`."""
     findings: list[Finding]
 
     @property
@@ -43,7 +47,8 @@ class CheckResult:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        lines = [*summary.lines(self.plan), ""] if self.plan else []
+        describe = lines_of if self.plan and "chain" in self.plan else summary.lines
+        lines = [*describe(self.plan), ""] if self.plan else []
         for level in ("note", "warning", "error"):
             lines += [f"{level}: {finding}" for finding in self._of_level(level)]
         lines.append(f"{len(self.errors)} error(s), {len(self.warnings)} warning(s).")
@@ -66,7 +71,13 @@ def check(
     Settings that can't even be read, such as an unknown key, raise `Refused`.
     """
     begin_call()
-    job = Job(Config.resolve(recipe, overrides), hardware=Hardware.named(gpu) if gpu else None)
+    found, hardware = resolve(recipe, overrides), Hardware.named(gpu) if gpu else None
+    if isinstance(found, ResolvedChain):
+        if locked:
+            lock.enforce(ChainLock(found), recipe_name(recipe))
+        rehearsal = Rehearsal(found, hardware, prepares=prepare).run()
+        return CheckResult(rehearsal.summary, rehearsal.findings)
+    job = Job(found, hardware=hardware)
     if locked:
         lock.enforce(job, recipe_name(recipe))
     if prepare:

@@ -3,7 +3,7 @@
 from treadle import tools
 from treadle.config import sources
 from treadle.config.overrides import Overrides
-from treadle.config.resolved import Config, RecipeLike
+from treadle.config.resolved import RecipeLike
 from treadle.console import log, show_messages
 from treadle.errors import Failed
 from treadle.job.job import Job
@@ -13,15 +13,25 @@ from treadle.store.folder import RunFolder
 def train(recipe: RecipeLike, overrides: Overrides = ()) -> RunFolder:
     """Check, prepare, and train or resume. `recipe` is a `Recipe`, a file or a registered name.
 
-    Raises `Refused` on bad input, and `Failed` if the run fails or is stopped by a signal.
+    Raises `Refused` on bad input, and `Failed` if the run fails or is stopped by a signal. For a
+    `Chain` it returns the last training step's run, beside which the other steps lie.
     """
+    from treadle_tools.chains import running
+    from treadle_tools.chains.resolved import ResolvedChain, resolve
+
     begin_call()
-    job = Job(Config.resolve(recipe, overrides))
-    if status := launch(job):
-        error = Failed(f"The run in {job.folder.path} ended with status {status}.")
+    found = resolve(recipe, overrides)
+    if isinstance(found, ResolvedChain):
+        status, folder = running.launch(found), RunFolder(found.runs[-1].folder)
+        what = f"chain in {found.folder}"
+    else:
+        status, folder = launch(Job(found)), RunFolder(found.dir)
+        what = f"run in {found.dir}"
+    if status:
+        error = Failed(f"The {what} ended with status {status}.")
         error.exit_status = status
         raise error
-    return job.folder
+    return folder
 
 
 def begin_call() -> None:

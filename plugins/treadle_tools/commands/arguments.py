@@ -63,6 +63,9 @@ def run_folder(path: Path) -> RunFolder:
     folder = RunFolder(path.absolute())
     if folder.has_lost_manifest():
         raise Refused(f"{path / 'manifest.json'} is missing or damaged. {REPAIR}")
+    if (path / "chain.json").exists():
+        steps = sorted(str(each) for each in path.iterdir() if each.is_symlink())
+        raise Refused(f"{path} is a chain. Name one of its steps: {', '.join(steps)}")
     if not folder.exists():
         raise Refused(f"{path} is not a run folder. `treadle runs` lists them.")
     return folder

@@ -22,7 +22,7 @@ _CANCEL_SECONDS = 120
 
 
 def cancel(
-    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or sweeps.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, sweeps or chains.")],
 ) -> None:
     """Have runs save and stop, and take them out of the queue. The same command resumes them."""
     from treadle.store.folder import RunFolder
@@ -30,14 +30,20 @@ def cancel(
     from treadle_tools.reports.summary import runs_in
 
     sweeps = [RunFolder(path.absolute()) for path in paths if (path / "sweep.json").exists()]
-    runs = [run_folder(path) for path in paths if RunFolder(path.absolute()) not in sweeps]
+    chains = [path for path in paths if (path / "chain.json").exists()]
+    others = [path for path in paths if path not in chains]
+    runs = [run_folder(path) for path in others if RunFolder(path.absolute()) not in sweeps]
+    for path in chains:
+        from treadle_tools.chains import running
+
+        runs += running.cancel(path.absolute())
     _stop(sweeps)  # First, so that they start no more trials.
     runs += [RunFolder(path) for sweep in sweeps for path in runs_in(sweep.path)]
     stopped = _stop(runs)
     for folder in runs:
         name = f"{folder.path.name}: " if len(runs) > 1 else ""
         state = scheduled.state_of(folder)
-        if folder in stopped or sweeps:
+        if folder in stopped or sweeps or chains:
             print(f"{name}State: {state}. {folder.status().get('message', '')}".rstrip())
         else:
             print(f"{name}Nothing to cancel: the run's state is {state}.")

@@ -32,7 +32,9 @@ def show(
     from treadle.errors import Refused
 
     if not (Path(recipe) / "config.yaml").exists():
-        config = Config.resolve(recipe, overrides or ())
+        from treadle_tools.chains.resolved import resolve
+
+        config = resolve(recipe, overrides or ())
     elif overrides:
         raise Refused("A run folder is shown as it is. Give overrides with a recipe.")
     else:

@@ -16,12 +16,12 @@ from treadle_tools.commands.arguments import (
     LockedOption,
     OverridesArgument,
     RecipeArgument,
-    job_of,
 )
 
 if TYPE_CHECKING:
     from treadle import Codec
     from treadle.job.job import Job
+    from treadle_tools.chains.resolved import ResolvedChain
 
 app = typer.Typer()
 
@@ -35,15 +35,53 @@ def train(
     ] = False,
     locked: LockedOption = False,
 ) -> None:
-    """Check a recipe, prepare its data, and train or resume."""
+    """Check a recipe or a chain, prepare its data, and train or resume."""
     with signals.interrupting():
+        from treadle.job.job import Job
         from treadle_tools.api.train import launch
+        from treadle_tools.chains.resolved import ResolvedChain, resolve
 
-        job = job_of(recipe, overrides, locked, dry_run)
+        found = resolve(recipe, overrides or ())
+        if isinstance(found, ResolvedChain):
+            raise typer.Exit(_train_chain(found, recipe, locked, dry_run))
+        job = Job(found, dry_run=dry_run)
+        if locked:
+            from treadle_tools.provenance import lock
+
+            lock.enforce(job, recipe)
         status = launch(job)
     if status == 0 and job.is_main and not dry_run and job.folder.state() == "done":
         _print_ending(job, recipe)
     raise typer.Exit(status)
+
+
+def _train_chain(chain: ResolvedChain, recipe: str, locked: bool, dry_run: bool) -> int:
+    from treadle_tools.chains import running
+    from treadle_tools.chains.locking import ChainLock
+    from treadle_tools.provenance import lock
+
+    if locked:
+        lock.enforce(ChainLock(chain), recipe)
+    status = running.launch(chain, dry_run)
+    if status == 0 and not dry_run and all(link.is_done for link in chain.links.values()):
+        _print_results(chain)
+    return status
+
+
+def _print_results(chain: ResolvedChain) -> None:
+    from treadle.plan.plan import Plan
+    from treadle.store.folder import RunFolder
+    from treadle_tools.chains.comparison import TABLE
+    from treadle_tools.reports.tables import shown_path
+
+    for link in chain.links.values():
+        if (table := link.result / TABLE).is_file():
+            print(table.read_text(encoding="utf-8"))
+    places = {name: shown_path(chain.folder / name) for name in chain.links}
+    print("Finished. Each step's result is in:", *(f"  {p}" for p in places.values()), sep="\n")
+    last = chain.runs[-1]
+    idea = "chat" if _can_chat(Plan.open(RunFolder(last.folder)).codec) else "report"
+    print(f"Next, try:\n  {shlex.join(['treadle', idea, places[last.name]])}")
 
 
 def _can_chat(codec: Codec | None) -> bool:

@@ -22,7 +22,7 @@ from hydra_zen import get_target
 
 import treadle
 from treadle.config import registry
-from treadle.config.recipe import Recipe, conf
+from treadle.config.recipe import ChainOfRuns, Recipe, conf
 from treadle.config.schema import CONTRACTS
 from treadle.contracts.component import Component
 from treadle.errors import Refused, TreadleError, did_you_mean
@@ -171,7 +171,7 @@ def _target_of(trial: Trial) -> Any:
 
 
 def _kind_of(target: object) -> str:
-    if isinstance(target, Recipe):
+    if isinstance(target, Recipe | ChainOfRuns):
         return "recipe"
     if inspect.isfunction(target) or isinstance(target, typer.Typer):
         return "command"

@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from treadle.config.identity import without_secrets_in
 from treadle.errors import Refused
@@ -25,6 +25,17 @@ _INPUTS = {
 }
 
 
+class Lockable(Protocol):
+    """A run or a chain. `revisions` and `fingerprints` may download and tokenize."""
+
+    def overrides(self) -> list[str]: ...
+    def settings(self) -> dict[str, Any]: ...
+    def is_default(self, key: str) -> bool: ...
+    def packages(self) -> dict[str, str]: ...
+    def revisions(self) -> dict[str, str]: ...
+    def fingerprints(self) -> dict[str, str]: ...
+
+
 def file_for(recipe: str) -> Path:
     """Beside a recipe file. For a recipe that is found by name, in the working directory."""
     if Path(recipe).is_file():
@@ -32,22 +43,21 @@ def file_for(recipe: str) -> Path:
     return Path(f"{recipe.rpartition(':')[2]}.lock")
 
 
-def write(job: Job, recipe: str) -> Path:
+def write(subject: Job | Lockable, recipe: str) -> Path:
     """This prepares the data, to know its fingerprint, but asks nothing of this machine's GPUs."""
-    job.check(slots=("data", "tokenizer", "model"))
-    record = {"format": FORMAT, "overrides": job.config.source.overrides}
-    record |= {"settings": _settings(job), "packages": _packages(job)}
-    record |= {"revisions": _revisions(job), "fingerprints": _fingerprints(job)}
+    now = RunLock(subject) if isinstance(subject, Job) else subject
+    record = {"format": FORMAT, "overrides": now.overrides()}
+    record |= {"settings": now.settings(), "packages": now.packages()}
+    record |= {"revisions": now.revisions(), "fingerprints": now.fingerprints()}
     write_json(file := file_for(recipe), record)
     return file
 
 
-def enforce(job: Job, recipe: str, swept: Sequence[str] = ()) -> None:
-    """Refuse unless `job` matches its recipe's lock in all but the `swept` keys."""
+def enforce(subject: Job | Lockable, recipe: str, swept: Sequence[str] = ()) -> None:
+    """Refuse unless `subject` matches its recipe's lock in all but the `swept` keys."""
+    present = RunLock(subject) if isinstance(subject, Job) else subject
     file = file_for(recipe)
-    command = shlex.join(
-        ["treadle", "lock", recipe, *(() if swept else job.config.source.overrides)]
-    )
+    command = shlex.join(["treadle", "lock", recipe, *(() if swept else present.overrides())])
     stored = _read(file, command)
 
     def compare(section: str, now: dict[str, Any], is_free: Callable[[str], bool]) -> list[str]:
@@ -59,25 +69,27 @@ def enforce(job: Job, recipe: str, swept: Sequence[str] = ()) -> None:
     def is_swept(*slots: str) -> bool:
         return any(is_under(key, slots) for key in swept)
 
-    packages = _packages(job)
+    packages = present.packages()
     both = packages.keys() & stored["packages"].keys()
 
     def is_free_setting(key: str) -> bool:
         # A setting that is newer than the lock means, at its default, what was locked.
-        is_new = key not in stored["settings"] and key not in job.config.identity
+        is_new = key not in stored["settings"] and present.is_default(key)
         return is_under(key, swept) or is_new
 
-    lines = compare("settings", _settings(job), is_free_setting)
+    lines = compare("settings", present.settings(), is_free_setting)
     lines += [f"the package {x}" for x in compare("packages", packages, lambda k: k not in both)]
     if not lines:  # Only now, because these may download and tokenize.
-        job.check(slots=("data", "tokenizer", "model"))
-        lines += [f"the revision of {x}" for x in compare("revisions", _revisions(job), is_swept)]
+        found = compare("revisions", present.revisions(), is_swept)
+        lines += [f"the revision of {line}" for line in found]
     if not lines:
-        found = compare("fingerprints", _fingerprints(job), lambda k: is_swept(*_INPUTS.get(k, ())))
+        found = compare(
+            "fingerprints", present.fingerprints(), lambda k: is_swept(*_INPUTS.get(k, ()))
+        )
         lines += [f"the fingerprint of the {line}" for line in found]
     if lines:
         advice = f"If that is intended, renew the lock: {command}"
-        if left_out := [o for o in stored["overrides"] if o not in job.config.source.overrides]:
+        if left_out := [o for o in stored["overrides"] if o not in present.overrides()]:
             advice = f"It was locked with: {shlex.join(left_out)}\n{advice}"
         raise Refused(
             "\n  ".join([f"--locked: this doesn't match {file}:", *lines]) + f"\n{advice}"
@@ -104,26 +116,35 @@ def _shown(section: dict[str, Any], key: str) -> str:
     return json.dumps(section[key], ensure_ascii=False) if key in section else "absent"
 
 
-def _settings(job: Job) -> dict[str, Any]:
-    """With defaults, unlike a run's identity: a lock should notice when an upgrade changes one."""
-    tree = job.config.tree
-    settings = flatten(tree, job.config.source.portable_paths)
-    return {key: value for key, value in settings.items() if not is_operational(tree, key)}
+class RunLock:
+    def __init__(self, job: Job) -> None:
+        self._job = job
 
+    def overrides(self) -> list[str]:
+        return self._job.config.source.overrides
 
-def _packages(job: Job) -> dict[str, str]:
-    return {each["package"]: each["version"] for each in software.plugins(job.plan).values()}
+    def settings(self) -> dict[str, Any]:
+        """With defaults, unlike a run's identity: a lock notices when an upgrade changes one."""
+        tree = self._job.config.tree
+        settings = flatten(tree, self._job.config.source.portable_paths)
+        return {key: value for key, value in settings.items() if not is_operational(tree, key)}
 
+    def is_default(self, key: str) -> bool:
+        return key not in self._job.config.identity
 
-def _revisions(job: Job) -> dict[str, str]:
-    revision = job.plan.model.source_revision()
-    return {"model": revision} if revision else {}
+    def packages(self) -> dict[str, str]:
+        plugins = software.plugins(self._job.plan).values()
+        return {each["package"]: each["version"] for each in plugins}
 
+    def revisions(self) -> dict[str, str]:
+        self._job.check(slots=("data", "tokenizer", "model"))
+        revision = self._job.plan.model.source_revision()
+        return {"model": revision} if revision else {}
 
-def _fingerprints(job: Job) -> dict[str, str]:
-    job = Job(job.config)  # The caller's is still to be checked as one that isn't prepared.
-    job.prepare_data()
-    codec, prepared = job.plan.codec, job.plan.prepared
-    assert codec is not None and prepared is not None
-    found = {"data": prepared.fingerprint, "tokenizer": codec.fingerprint()}
-    return found | ({"weights": weights} if (weights := job.plan.model.prepare(codec)) else {})
+    def fingerprints(self) -> dict[str, str]:
+        job = Job(self._job.config)  # The caller's is still to be checked as an unprepared one.
+        job.prepare_data()
+        codec, prepared = job.plan.codec, job.plan.prepared
+        assert codec is not None and prepared is not None
+        found = {"data": prepared.fingerprint, "tokenizer": codec.fingerprint()}
+        return found | ({"weights": weights} if (weights := job.plan.model.prepare(codec)) else {})

@@ -132,7 +132,8 @@ def _runs_under(root: Path, depth: int) -> Iterator[Path]:
     elif depth:
         with contextlib.suppress(OSError):
             for path in sorted(root.iterdir()):
-                if path.is_dir() and not path.name.startswith("."):
+                is_alias = path.is_symlink() and (root / "chain.json").exists()
+                if path.is_dir() and not path.name.startswith(".") and not is_alias:
                     yield from _runs_under(path, depth - 1)
 
 

@@ -1,4 +1,4 @@
-"""Turns a job into a chain of Slurm jobs."""
+"""Turns a job into a series of Slurm jobs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from treadle_plugins.launchers.slurm.scripts import (
 from treadle_plugins.launchers.slurm.submission import Submission
 
 if TYPE_CHECKING:
-    from treadle import Examination
+    from treadle import Config, Examination
 
 log = logging.getLogger("treadle")
 
@@ -116,6 +116,11 @@ class Slurm(Launcher):
             yield Finding("error", "run.stages", message)
 
     def launch(self, job: Job) -> int:
+        self.submit_run(job, after=())
+        return 0
+
+    def submit_run(self, job: Job, after: Sequence[str]) -> list[str]:
+        """Queue what remains of a run behind the jobs `after`. Returns the job that ends it."""
         self._refuse_to_submit(job.dry_run)
         scripts = self._scripts(job)
         texts = [script.text() for script in scripts]
@@ -125,10 +130,10 @@ class Slurm(Launcher):
             if (state := submission.state()) in ("queued", "running"):
                 log.info(f"This run is already {state}, so nothing was submitted.")
                 log.info(f"To change its settings, first: treadle cancel {shown}")
-                return 0
+                return submission.active()[-1:]
             if not scripts:
                 log.info("This run is already finished, so there is nothing to do.")
-                return 0
+                return []
             job.refuse_if_running()
             job.record()
             job.config.cache.mkdir(parents=True, exist_ok=True)
@@ -140,18 +145,59 @@ class Slurm(Launcher):
                 path.write_text(text, encoding="utf-8")
             if job.dry_run:
                 print(*(f"Wrote {path}" for path in paths), sep="\n")
-                return 0
+                return []
             if job.folder.state() in ("failed", "stopped"):
                 job.folder.update_status(state="created", message="")
             try:
-                submission.submit(list(zip(scripts, paths, strict=True)))
+                submission.submit(list(zip(scripts, paths, strict=True)), after)
             except Refused as error:
                 job.mark_failed(str(error).splitlines()[-1])
                 raise
         listed = ", ".join(f"{each['stage']} (job {each['id']})" for each in submission.jobs)
         log.info(f"Submitted {listed}. To follow or stop the run:")
         log.info(f"  treadle logs {shown}\n  treadle cancel {shown}")
-        return 0
+        return [submission.jobs[-1]["id"]]
+
+    def submit_command(
+        self,
+        arguments: Sequence[str],
+        *,
+        folder: Path,
+        runs: Sequence[Config],
+        paths: Sequence[Path],
+        needs_gpu: bool,
+        after: Sequence[str],
+        dry_run: bool,
+    ) -> list[str]:
+        """As `submit_run`, for one Python process that reads `paths` and the inputs of `runs`.
+
+        The script and the log go in `folder`, which `cancel` takes in place of a run's.
+        """
+        self._refuse_to_submit(dry_run)
+        shared = {"run.dir": folder.parent, "run.cache": runs[0].cache}
+        if self.image:
+            shared |= {str(path): path for path in paths}
+            for config in runs:
+                inputs = container.inputs_of(config)
+                shared |= {f"{config.dir.name}: {key}": path for key, path in inputs.items()}
+                shared |= {key: inputs[key] for key in container.HUB_FOLDERS if key in inputs}
+        needs: _Needs = "one gpu" if needs_gpu else "cpus"
+        script = self._script("step", needs, folder, shared, list(arguments))
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder / ".submission", "submitting this step"):
+            submission = Submission(RunFolder(folder))
+            if active := submission.active():
+                log.info(f"Job {active[0]} is already queued or running.")
+                return active
+            (home := folder / "slurm").mkdir(exist_ok=True)
+            (path := home / "step.sbatch").write_text(script.text(), encoding="utf-8")
+            if dry_run:
+                print(f"Wrote {path}")
+                return []
+            submission.submit([(script, path)], after)
+        number = submission.jobs[0]["id"]
+        log.info(f"Submitted job {number}. Its log will be {folder / 'slurm-step.log'}")
+        return [number]
 
     def examine(self, examination: Examination) -> int:
         if found := [str(finding) for finding in self._mistakes()]:

@@ -49,12 +49,21 @@ class Submission:
         gave_up = any(each.state not in ("CANCELLED", "COMPLETED") for each in listings)
         return None if state == "stopped" and not gave_up else "failed"
 
-    def submit(self, scripts: Sequence[tuple[Script, Path]]) -> None:
-        """Each after the one before it. If one is refused, none stays."""
+    def active(self) -> list[str]:
+        """The ids of the jobs that are queued or running, in order."""
+        ids = {listing.id for listing in self.listings() if listing.is_active}
+        return [job["id"] for job in self.jobs if job["id"] in ids]
+
+    def submit(self, scripts: Sequence[tuple[Script, Path]], after: Sequence[str] = ()) -> None:
+        """Each after the one before it, and the first after the jobs `after`.
+
+        If one is refused, none stays.
+        """
         self.jobs = []
         try:
             for script, path in scripts:
-                number = commands.submit(path, script.options, [j["id"] for j in self.jobs[-1:]])
+                number = commands.submit(path, script.options, after)
+                after = [number]
                 name = str(script.options["job-name"])
                 self.jobs.append({"stage": script.name, "id": number, "name": name})
                 write_json(self._file, {"format": FORMAT, "jobs": self.jobs})
@@ -63,8 +72,8 @@ class Submission:
             raise
 
     def cancel(self) -> bool:
-        active = {listing.id for listing in self.listings() if listing.is_active}
-        commands.cancel([job["id"] for job in reversed(self.jobs) if job["id"] in active])
+        active = self.active()
+        commands.cancel(active[::-1])
         if active and self._folder.state() in ("created", "stopped", "failed"):
             self._folder.update_status(state="stopped", message="Cancelled.")
         return bool(active)

@@ -1,0 +1,1 @@
+"""Chains: steps that train, merge, evaluate and export, from one recipe file."""

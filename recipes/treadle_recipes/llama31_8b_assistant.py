@@ -1,0 +1,69 @@
+"""A chain that makes Llama 3.1 8B an assistant for a domain, measures it, and writes it as GGUF.
+
+    treadle train llama31_8b_assistant corpus=domain/*.jsonl questions=questions.jsonl
+
+Raw text undoes chat tuning. So this adapts the base model, adds what chat tuning changed, and only
+then tunes on questions. docs/continual-pretraining.md has the inputs and the reasons.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle import Chain, LocalPath, PathOrName, Recipe, Train, conf
+from treadle_plugins.datasets import Blend, Chat, Text
+from treadle_plugins.launchers import Local
+from treadle_plugins.models import Llama
+from treadle_plugins.optimizers import AdamW
+from treadle_plugins.schedules import Cosine
+from treadle_plugins.strategies import FSDP2
+from treadle_plugins.tokenizers import Extended
+
+
+def steps(
+    corpus: Sequence[LocalPath],
+    questions: Sequence[LocalPath],
+    prompt: str | None = None,
+    reply: str | None = None,
+    general: Sequence[LocalPath] = (),
+    chats: Sequence[LocalPath] = (),
+    base: PathOrName = "meta-llama/Llama-3.1-8B",
+    instruct: PathOrName = "meta-llama/Llama-3.1-8B-Instruct",
+) -> dict[str, Any]:
+    """`general` text and general `chats` are replayed against forgetting, if they are given."""
+    texts = {"domain": conf(Text)(paths=corpus, split=(98, 1, 1))}
+    text_weights = {"domain": 0.8}
+    if general:
+        texts["general"], text_weights["general"] = conf(Text)(paths=general), 0.2
+    adapt = Recipe(
+        data=conf(Blend)(sources=texts, weights=text_weights, fit_on=("domain",)),
+        tokenizer=conf(Extended)(base=base, new_tokens=4096),
+        model=conf(Llama)(pretrained=base),
+        optimizer=conf(AdamW)(lr=1e-5, weight_decay=0.01),
+        schedule=conf(Cosine)(warmup="10%", floor=0.1),
+        strategy=conf(FSDP2)(),
+        launcher=conf(Local)(devices=4),
+        train=Train(steps=200, seq_len=2048, global_batch=32),
+    )
+
+    split = (80, 10, 10)
+    turns = {"questions": conf(Chat)(paths=questions, prompt=prompt, reply=reply, split=split)}
+    if chats:
+        turns["chats"] = conf(Chat)(paths=chats, split=split)
+    tune = adapt.replace(
+        data=conf(Blend)(sources=turns),
+        tokenizer=None,
+        model=conf(Llama)(),
+        optimizer=conf(AdamW)(lr=5e-6, weight_decay=0.0),
+        train=Train(epochs=2, seq_len=2048, global_batch=8),
+    )
+
+    return {
+        "adapt": adapt,
+        "restore": Chain.Merge(["adapt"], add=instruct, subtract=base),
+        "tune": Chain.Train(tune, start="restore"),
+        "measure": Chain.Evaluate([instruct, "tune"], held_out=["adapt", "tune"]),
+        "ship": Chain.Export("tune", format="gguf"),
+    }
+
+
+chain = Chain(steps)
