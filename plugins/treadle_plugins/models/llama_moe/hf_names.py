@@ -24,7 +24,7 @@ class StackedLink(Link):
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         import torch
 
-        return torch.cat(list(parts)).unflatten(0, (self.experts, -1))
+        return torch.unflatten(torch.cat(list(parts)), 0, (self.experts, -1))
 
     def split(self, ours: Tensor) -> dict[str, Tensor]:
         parts = ours.flatten(0, 1).chunk(len(self.theirs))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from treadle.nn import AttentionMask, Batch, Fused, Output, Structure
-from treadle.nn.network import Style
 from treadle_plugins.models.kernels.expert_ops import mix
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 from treadle_plugins.models.kernels.norm_ops import branch
@@ -83,12 +82,8 @@ class LlamaMoeNetwork(LlamaNetwork):
             "blocks.*.qkv": shape.qkv,
             "blocks.*.experts.gate_up": Fused((mixture.expert_ffn,) * 2),
         }
-        tp: dict[str, Style] = {
-            "embedding": "embedding",
-            "blocks.*.qkv": "colwise",
-            "blocks.*.out": "rowwise",
-            "blocks.*.own_tokens": "sequence",
-        }
+        tp = {name: dense.tp[name] for name in ("embedding", "blocks.*.qkv", "blocks.*.out")}
+        tp["blocks.*.own_tokens"] = "sequence"
         divides = {"model.heads": shape.heads, "model.kv_heads": shape.kv_heads}
         for layer in mixture.dense_layers:
             fused[f"blocks.{layer}.gate_up"] = shape.gate_up
