@@ -1,13 +1,16 @@
 """Tells from a file's first row which task it is for."""
 
-from collections.abc import Mapping
+import codecs
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from treadle import Refused
 from treadle_plugins.datasets.chats.messages import MESSAGE_FIELDS, is_blank
 from treadle_plugins.datasets.files import printable
-from treadle_plugins.datasets.reader import Reader
+from treadle_plugins.datasets.reader import Format, Quoting, Reader
 from treadle_plugins.datasets.rows import Record, listed
 from treadle_plugins.tasks.file_task import read
 
@@ -20,6 +23,7 @@ _FIELDS = {
 """The first kind of which a row has one field is the file's."""
 _SETTINGS = {"multiple_choice": "choices", "chats": "reply", "generated": "answer"}
 """The setting that names such a field."""
+_CHOICES = re.compile(r"(?i)(option|choice|ending|candidate)(s|[ _]?[a1])?|a")
 _ADVICE = (
     "A task has `context`, `choices` and `answer`; `context` and `answer`; `messages`; or `text`. "
     "Name other columns with task.context=NAME, task.choices=NAME and task.answer=NAME; for chats "
@@ -36,22 +40,35 @@ def kind_of(path: str, settings: Mapping[str, str]) -> str:
         kind: (*usual, settings[named[kind]]) if named[kind] in settings else usual
         for kind, usual in _FIELDS.items()
     }
-    asked: Any = settings.get("format")
-    reader = Reader(
-        fields=tuple(name for names in fields.values() for name in names),
-        advice=_ADVICE,
-        format=asked if asked in ("json", "csv", "parquet", "arrow", "text") else "auto",
-        unit="line",
-        skip_bad=True,  # The task itself reports such rows.
-    )
-    found = read(path, reader, lambda row: [] if is_blank(row) else [row])
-    if (row := next((each for each in found if isinstance(each, Record)), None)) is None:
-        return "last_word"  # Which says what is wrong with the file.
+    row = _first_row(path, [name for names in fields.values() for name in names], settings)
     if not isinstance(row.value, dict):
         return "chats" if isinstance(row.value, list) else "last_word"
-    for kind, names in fields.items():
-        if any(row.get(name) is not None for name in names):
-            return kind
-    raise Refused(
-        f"{printable(row.where())}: the fields {listed(row.value)} are no task's. {_ADVICE}"
-    )
+    kinds = (kind for kind, names in fields.items() if any(row.get(n) is not None for n in names))
+    where = printable(row.where())
+    if (kind := next(kinds, None)) is None:
+        raise Refused(f"{where}: the fields {listed(row.value)} are no task's. {_ADVICE}")
+    if kind == "generated" and (other := [name for name in row.value if _CHOICES.fullmatch(name)]):
+        raise Refused(
+            f"{where}: '{printable(other[0])}' looks like choices. If it is a list of them, add "
+            "task.choices=NAME. To have the model write its answer, add task.kind=generated."
+        )
+    return kind
+
+
+def _first_row(path: str, fields: Sequence[str], settings: Mapping[str, str]) -> Record:
+    """The first that can be read. The task itself reports any others."""
+    asked: dict[str, Any] = {
+        name: text
+        for name, allowed in (("format", Format), ("quoting", Quoting))
+        if (text := settings.get(name)) in get_args(allowed)
+    }
+    with contextlib.suppress(LookupError):
+        asked["encoding"] = codecs.lookup(settings["encoding"].strip("'\"")).name
+    for skip_bad in (True, False):  # If no row can be read, the second time says why.
+        reader = Reader(
+            fields=tuple(fields), advice=_ADVICE, unit="line", skip_bad=skip_bad, **asked
+        )
+        for found in read(path, reader, lambda row: [] if is_blank(row) else [row]):
+            if isinstance(found, Record):
+                return found
+    raise Refused(f"{printable(path)} holds nothing to score.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from treadle import ItemResult, TaskResult
-from treadle_plugins.datasets.rows import Record
+from treadle_plugins.datasets.rows import Record, matching
 from treadle_plugins.tasks.few_shot import FewShot, Question
 from treadle_plugins.tasks.file_task import BadRow, as_text, value_in
 
@@ -86,6 +87,7 @@ class Generated(FewShot[_Item]):
 
     def _essence(self, text: str) -> str | None:
         """The part of a text that is compared, if it has one."""
+        text = unicodedata.normalize("NFC", text)
         if self.match == "number":
             numbers = _NUMBER.findall(text.replace("−", "-"))
             return str((Decimal(numbers[-1].replace(",", "")) + 0).normalize()) if numbers else None
@@ -103,7 +105,9 @@ class Generated(FewShot[_Item]):
         if self.context is None and len(present) > 1:
             fault = f"both '{present[0]}' and '{present[1]}' could be the question"
             raise BadRow(fault, "Join them in one field and name it with task.context=NAME")
-        field = self.context or (present[0] if present else "context")
+        names = row.value if isinstance(row.value, dict) else ()
+        blank = [name for name in CONTEXT_FIELDS if matching(name, names)]
+        field = self.context or (*present, *blank, "context")[0]
         context = as_text(value_in(row, field, "context"), "the context")
         given = value_in(row, self.answer, "answer")
         answers = [

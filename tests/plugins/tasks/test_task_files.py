@@ -57,6 +57,29 @@ def test_a_bad_row_is_named_by_file_and_line(change, cause, tmp_path, caplog):
     assert "skipped 1 " in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "cause", "advice"),
+    [
+        ("a.csv", b"context,choices,answer\n", "holds nothing to score", None),
+        ("a.jsonl", b'{"question": null, "answer": 1}', "'question' is blank", None),
+        ("a.jsonl", b"{context", "line 1: invalid JSON", None),
+        ("a.csv", b"question,answer\nWhere?,caf\xe9\n", "task.encoding=", "task.encoding=cp1252"),
+        (
+            "a.jsonl",
+            b'{"context": "Q", "options": ["a", "b"], "answer": 1}',
+            "'options' looks like choices",
+            "task.choices=options",
+        ),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_advice_that_works(name, content, cause, advice, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(Refused, match=cause):
+        loaded(tmp_path / name)
+    if advice:
+        assert len(loaded(tmp_path / name, advice)._items) == 1
+
+
 def test_a_blank_context_is_pointed_out(tmp_path, caplog):
     loaded(chats.write(tmp_path / "quiz.jsonl", [GOOD, GOOD | {"context": ""}]))
     assert "line 2: the context is blank" in caplog.text
@@ -95,6 +118,7 @@ def test_examples_are_seeded_and_never_hold_the_item_itself(tmp_path):
     ("settings", "answer", "right", "wrong"),
     [
         ({}, ["Paris", "paris"], " paris ", "Paris."),
+        ({}, "cafe\u0301", "café", "cafe"),
         ({"match": "number"}, "3 × 400 #### 1200", "So 3, or $1,200.00.", "1,200 or 12"),
         ({"match": "number"}, -0.5, "It is −.50", "1-0.5"),
         ({"match": "number"}, 0, "0.0", "none"),
