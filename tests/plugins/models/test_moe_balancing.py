@@ -66,7 +66,7 @@ def test_a_bias_moves_towards_the_experts_that_got_too_few():
 
 @pytest.mark.parametrize(
     ("balance", "advice"),
-    [("loss", "balance_weight=0.03"), ("bias", "bias_rate=0.003"), ("none", "balance=loss")],
+    [("loss", "balance_weight=0.09"), ("bias", "bias_rate=0.003"), ("none", "balance=loss")],
 )
 def test_only_a_lasting_collapse_is_warned_of_and_only_once(balance, advice):
     network = built(balance=balance)

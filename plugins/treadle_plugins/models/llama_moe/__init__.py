@@ -55,7 +55,7 @@ class LlamaMoE(Llama):
     balance: Literal["loss", "bias", "none"] = "loss"
     """What keeps the experts evenly used: an auxiliary loss, or a bias on the routers' choice. Both
     go by the counts of the whole last step."""
-    balance_weight: Strength = 0.01
+    balance_weight: Strength = 0.03
     """For `loss`, its weight. Unweighted it is 1 if the load is even, as a mean over the layers."""
     bias_rate: Strength = 1e-3
     """For `bias`, how far each step moves an expert's bias."""
