@@ -25,12 +25,30 @@ def check(
     prepare: Annotated[
         bool, typer.Option("--prepare", help="Prepare the data first, for exact counts.")
     ] = False,
+    layouts: Annotated[
+        bool, typer.Option("--layouts", help="List the layouts that fit, and the best's overrides.")
+    ] = False,
+    links: Annotated[
+        tuple[float, float] | None,
+        typer.Option(
+            metavar="INSIDE BETWEEN",
+            help="For --layouts, the GB/s that a GPU can send within its node, and to other nodes.",
+        ),
+    ] = None,
     locked: LockedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Print a recipe's plan and its mistakes. This takes seconds and needs no GPU."""
     from treadle_tools.api.check import check
 
-    result = check(recipe, overrides or (), gpu=gpu, prepare=prepare, locked=locked)
+    result = check(
+        recipe,
+        overrides or (),
+        gpu=gpu,
+        prepare=prepare,
+        locked=locked,
+        layouts=layouts,
+        links=links,
+    )
     print_result(result, as_json)
     raise typer.Exit(0 if result.ok else 2)

@@ -1,0 +1,1 @@
+"""The layout planner, behind `treadle check --layouts`."""
