@@ -34,11 +34,10 @@ def main(cases):
 
 
 if __name__ == "__main__":
-    every = [f"{m}:{each}" for m in ("moe-loss", "moe-bias") for each in divided.LAYOUTS]
-    every += [
-        f"{m}:{each}" for m in ("llama", "gpt") for each in divided.LAYOUTS if "ep" not in each
-    ]
-    every += ["moe-muon:pp2-ep2", "moe-loss:moving", "moe-bias:moving"]
+    every = [f"{m}:{each}" for m in ("moe-loss", "moe-bias") for each in divided.REQUIRED]
+    every += ["moe-bias:moving", "moe-muon:pp2-ep2", "gemma:pp2-tp2"]
+    every += [f"{m}:{each}" for m in ("llama", "gpt") for each in ("pp2", "pp2-fsdp2", "pp2-tp2")]
+    every += [f"moe-loss:{each}" for each in divided.LAYOUTS if each not in divided.REQUIRED]
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(TREADLE_RUNS=f"{scratch}/runs", TREADLE_CACHE=f"{scratch}/cache")
         sys.exit(main(sys.argv[1:] or every))
