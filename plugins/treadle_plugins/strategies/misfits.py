@@ -56,8 +56,6 @@ def _unsupported(plan: Plan, asked: FSDP2) -> list[str]:
     in_use = {
         "strategy.cp": asked.cp > 1,
         "strategy.offload": asked.offload,
-        "train.precision=fp8": plan.precision == "fp8",
-        "model.adapter or model.freeze": plan.adapter is not None,
         "an objective that has a teacher or a reference model": plan.objective.frozen_models(),
     }
     return [name for name, used in in_use.items() if used]

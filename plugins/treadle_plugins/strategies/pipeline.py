@@ -135,8 +135,9 @@ class Pipeline(MeshEngine):
         _add(self._totals, totals)
         share = share.float() + earlier_losses
         is_last_pass = int(index) == len(self._batches) - 1
-        if (end := share if stage.is_last else x).requires_grad:
-            end.register_hook(lambda _: self.before_backward(stage, is_last_pass))
+        end = share if stage.is_last else x
+        end.requires_grad_()  # The schedule sends a gradient even to a stage that is all frozen.
+        end.register_hook(lambda _: self.before_backward(stage, is_last_pass))
         return share * self._factor if stage.is_last else (x, share)
 
     def _schedule_for(self, count: int, shape: tuple[int, ...]) -> Any:

@@ -31,6 +31,7 @@ def interrupted_copy(run, path):
         ("fp8", True, ["launcher.devices=3", "strategy=fsdp2", "train.recompute=full"]),
         ("nf4", False, ["launcher.devices=4", "strategy=fsdp2", "strategy.tp=2"]),
         ("bf16", False, [TWO, "strategy=fsdp2", "strategy.cp=2"]),
+        ("nf4", True, [TWO, "strategy.pp=2"]),
     ],
 )
 def test_a_layout_matches_one_process_and_resumes_exactly(base, tied, layout, tmp_path):

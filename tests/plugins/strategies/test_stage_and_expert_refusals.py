@@ -43,7 +43,6 @@ def assert_refused(overrides, words, fix):
         (f"{PP} launcher.devices=8 strategy.tp=4", "doesn't divide 2", "strategy.tp=2"),
         (f"{PP} strategy.offload=true", "with strategy.offload", "strategy.offload=false"),
         (f"{PP} launcher.devices=4 strategy.cp=2", "with strategy.cp", "strategy.cp=1"),
-        (f"{PP} model.freeze=[embedding.*]", "model.freeze", "strategy.pp=1"),
         (f"{PP} model=bert objective=mlm model.layers=2", "declare its stages", "strategy.pp=1"),
         ("launcher.devices=2 strategy.ep=2", "declares no experts", "strategy.ep=1"),
         (f"{EP} model.experts=5", "2 ranks don't divide 5 experts", "strategy.ep=1"),
@@ -57,17 +56,9 @@ def test_the_fix_that_is_offered_works(overrides, words, fix):
 
 
 @pytest.mark.parametrize("layout", [PP, EP])
-@pytest.mark.parametrize(
-    ("setting", "words"),
-    [
-        ("train.precision=fp8", "fp8"),
-        ("model.adapter=lora", "adapter"),
-        ("objective=dpo", "teacher"),
-    ],
-)
-def test_pairings_are_refused_by_name(layout, setting, words):
-    plan = Plan.of(Config.resolve(tiny.FILE, [*layout.split(), setting]))
-    with pytest.raises(Refused, match=f"isn't supported together with .*{words}.* Try: .*p=1"):
+def test_a_reference_model_is_refused(layout):
+    plan = Plan.of(Config.resolve(tiny.FILE, [*layout.split(), "objective=dpo"]))
+    with pytest.raises(Refused, match=r"isn't supported together with .*reference.* Try: .*p=1"):
         plan.layout  # noqa: B018
 
 

@@ -71,12 +71,20 @@ def compare_a_step(engine, root, peers, count, tokens, tolerance):
             assert (found - parameter.grad).norm() <= tolerance * parameter.grad.norm(), name
 
 
+@torch.no_grad()
+def compare_next_logits(engine, root, tolerance):
+    batch = batch_of(2, 5, seed=0)
+    expected, _ = root(batch, lambda head, hidden: head.logits(hidden[:, -1]))
+    assert (engine.logits(batch.tokens) - expected).norm() <= tolerance * expected.norm()
+
+
 def count_passes_that_await_backward(engine):
     counts = [0]
 
     def after_forward(_root, _inputs, results):
         counts.append(counts[-1] + 1)
-        results[0].register_hook(lambda _: counts.append(counts[-1] - 1))
+        if results[0].requires_grad:
+            results[0].register_hook(lambda _: counts.append(counts[-1] - 1))
 
     engine.root.register_forward_hook(after_forward)
     return counts
@@ -87,7 +95,7 @@ def compare_with_the_estimate(engine, most_waiting):
     plan = plan.replace(train=dataclasses.replace(plan.train, global_batch=5 * layout.data_ranks))
     part = rank_parts.parts(plan, micro_batch=1)[engine.mesh.pp.rank]
     assert part.in_flight == most_waiting / layout.interleave
-    stored = sum(shard.local.numel() for shard in engine.parameters.values())
+    stored = sum(gradient.numel() for gradient in engine.gradients().values())
     assert memory._trained_here(plan, part) == pytest.approx(stored, rel=0.05)
 
 
@@ -103,6 +111,7 @@ def compare_layouts(cases):
         waiting = count_passes_that_await_backward(engine)
         compare_a_step(engine, root, peers, 5, 8, tolerance)
         compare_with_the_estimate(engine, max(waiting))
+        compare_next_logits(engine, root, tolerance)
         if plan.layout.interleave > 1:  # As a new phase does, and with too few micro-batches.
             compare_a_step(engine, root, peers, 1, 12, tolerance)
 
@@ -110,7 +119,8 @@ def compare_layouts(cases):
 def test_every_gradient_matches_the_whole_models():
     cases = [
         ("moe-bias", "strategy.pp=2 strategy.interleave=2 strategy.ep=2", False),
-        ("moe-loss", "strategy.pp=2 strategy.tp=2", False),
+        # The first stage has nothing to train.
+        ("moe-loss", "strategy.pp=2 strategy.tp=2 model.freeze=[embedding.*,*.0.*,*.1.*]", False),
         # Two experts get all tokens, so half of the ranks are sent none.
         ("moe-loss", "strategy.ep=2 strategy.tp=2 train.recompute=full", True),
         ("example", "strategy.pp=2 strategy.ep=2", False),
