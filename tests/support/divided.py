@@ -48,15 +48,15 @@ def trained(model, layout, *more):
     return run(tiny.FILE, [*overrides(model, layout), f"run.name={model}-{layout}", *more])
 
 
-def one_process(model):
-    return trained(model, "one")
+def one_process(model, *more):
+    return trained(model, "one", *more)
 
 
-def moved(model, layouts):
+def moved(model, layouts, *more):
     """One run, of which each layout but the last takes one step."""
     for step, layout in enumerate(layouts, 1):
         stop = _stop_after(step) if step < len(layouts) else []
-        folder = trained(model, layout, f"run.name={model}-moving", *stop)
+        folder = trained(model, layout, f"run.name={model}-moving", *more, *stop)
         assert folder.checkpoints.select("last").step == (step if stop else 10)
     return folder
 

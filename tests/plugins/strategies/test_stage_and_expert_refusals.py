@@ -12,6 +12,7 @@ from treadle_plugins.models import Llama
 
 MOE = divided.MODELS["moe-loss"]
 PP, EP = "launcher.devices=2 strategy.pp=2", f"{MOE} launcher.devices=2 strategy.ep=2"
+RAMP = "+train.phases.ramp={start:50%,global_batch"
 
 
 def check(overrides):
@@ -34,6 +35,8 @@ def assert_refused(overrides, words, fix):
         (f"{PP} strategy.interleave=2", "4 stages can't share", "strategy.interleave=1"),
         ("strategy.interleave=2", "needs a pipeline", "strategy.interleave=1"),
         (f"{PP} train.global_batch=1", "only 1 sequence", "strategy.pp=1"),
+        (f"{PP} {RAMP}:1}}", "train.phases.ramp.global_batch: a pipeline", "strategy.pp=1"),
+        (f"{PP} {RAMP}:4}} train.micro_batch=4", "in the phase 'ramp'", "train.micro_batch=2"),
         (f"{PP} train.micro_batch=8", "fewer micro-batches", "train.micro_batch=4"),
         (
             "strategy.pp=2 train.micro_batch=8",
