@@ -127,6 +127,9 @@ def _placed(rows: Iterable[dict[str, Any]], run: Summary) -> Iterator[tuple[Plac
             continue
         if tokens is None or not is_number(tokens):  # A row that holds only a callback's metrics.
             tokens = place.tokens + run.tokens_at(step) - run.tokens_at(place.step)
+        elif timed.step == run.first_step:  # A parent's steps may have been of another size.
+            own = run.tokens_at(step) - run.tokens_at(run.first_step)
+            timed = Place(run.first_step, tokens - own, 0.0)
         if rate is not None and is_number(rate) and rate > 1e-9:
             timed = place = Place(step, tokens, timed.seconds + (tokens - timed.tokens) / rate)
         else:

@@ -60,10 +60,15 @@ def test_epochs_and_mixes_are_those_of_the_run(folder, tmp_path):
 
 def test_a_branch_starts_after_its_parent(folder):
     branch = [f"run.parent={folder.path}", "train.tokens=2304", "data.weights={a: 1, b: 0, c: 1}"]
+    child = run(phased.FILE, branch)
     step = shown(*branch)["step"]
     assert step["step"] == 25
-    assert_shows(step, phased.rows_by_step(run(phased.FILE, branch))[25])
+    assert_shows(step, phased.rows_by_step(child)[25])
     assert "steps 25 to 26" in treadle("data", phased.FILE, *branch, "--step=3", expect=2).err
+    # The report's clock starts there too, although the parent's steps were of other sizes.
+    first = read_curves(Summary.read(child.path), 100)["perf/tokens_per_s"].points()[0]
+    assert first.place.tokens == 2048 + 128
+    assert first.place.seconds == pytest.approx(128 / first.value)
 
 
 def test_samples_that_the_run_skipped_are_left_out(tmp_path):
