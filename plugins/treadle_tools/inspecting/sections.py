@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import Any, TypeAlias
 
+from treadle.contracts.dataset import Split
 from treadle.data import SPLITS
 from treadle_tools.inspecting.measuring import LONG_LINE
 from treadle_tools.inspecting.overlap import PASSAGE
@@ -237,7 +238,7 @@ def percent(share: float | None) -> str:
     return f"{share:.1%}" if share else "0"
 
 
-def _splits(sources: Json, names: Sequence[str]) -> Iterator[tuple[str, str, Json]]:
+def _splits(sources: Json, names: Sequence[str]) -> Iterator[tuple[str, Split, Json]]:
     for name in names:
         for split, found in sources[name]["splits"].items():
             yield name, split, found

@@ -82,7 +82,7 @@ class _StreamReader(SplitReader):
             return np.zeros(0, np.int64)
         assert stretch.stop is not None
         end = len(stretch.tokens) + self._next_start(stretch.stop) - stretch.stop
-        return np.diff(stretch.starts.astype(np.int64), append=end)
+        return np.diff(stretch.starts.astype(np.int64), append=end).astype(np.int64)
 
     def _next_start(self, position: int) -> int:
         limit = min(position + _LONGEST_FOLLOWED, self.tokens)
