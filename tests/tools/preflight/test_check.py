@@ -259,6 +259,7 @@ def test_a_parent_is_compared_before_any_data_is_prepared(tmp_path):
     gpt = ["model=gpt", "model.layers=1", "model.width=16", "model.heads=2"]
     tiny.treadle("train", tiny.FILE, *gpt, f"run.dir={tmp_path / 'parent'}").check_returncode()
     child = [tiny.FILE, *gpt, f"run.parent={tmp_path / 'parent'}", "train.steps=20"]
+    child.append("optimizer.lr=3e-4")  # Where the parent's ended.
     assert not check(*child)[1]
     for override, level, words in (
         ("model.heads=4", "warning", "trained with model.heads=2,"),
