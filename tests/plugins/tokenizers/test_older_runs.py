@@ -66,6 +66,7 @@ def test_a_run_can_branch_from_one_with_an_older_unigram_tokenizer(tmp_path, mon
     framing = first.folder.tokenizer / "treadle_tokenizer.json"
     framing.write_text(json.dumps({"format": 1, "start": None, "end": "</s>"}))
     assert testing.run(tiny.FILE, arguments[1:]).state() == "done"
-    child = Plan.of(Config.resolve(tiny.FILE, [*tokenizer, f"run.parent={first.folder.path}"]))
+    branch = [f"run.parent={first.folder.path}", "optimizer.lr=1e-9"]  # No jump to warn of.
+    child = Plan.of(Config.resolve(tiny.FILE, [*tokenizer, *branch]))
     (finding,) = parent.fits(child)
     assert finding.level == "warning" and "older Treadle" in finding.message
