@@ -9,7 +9,7 @@ then tunes on questions. docs/continual-pretraining.md has the inputs and the re
 from collections.abc import Sequence
 from typing import Any
 
-from treadle import Chain, LocalPath, PathOrName, Recipe, Train, conf
+from treadle import Chain, Dataset, LocalPath, PathOrName, Recipe, Train, conf
 from treadle_plugins.datasets import Blend, Chat, Text
 from treadle_plugins.launchers import Local
 from treadle_plugins.models import Llama
@@ -30,7 +30,7 @@ def steps(
     instruct: PathOrName = "meta-llama/Llama-3.1-8B-Instruct",
 ) -> dict[str, Any]:
     """`general` text and general `chats` are replayed against forgetting, if they are given."""
-    texts = {"domain": conf(Text)(paths=corpus, split=(98, 1, 1))}
+    texts: dict[str, Dataset] = {"domain": conf(Text)(paths=corpus, split=(98, 1, 1))}
     text_weights = {"domain": 0.8}
     if general:
         texts["general"], text_weights["general"] = conf(Text)(paths=general), 0.2
@@ -46,7 +46,8 @@ def steps(
     )
 
     split = (80, 10, 10)
-    turns = {"questions": conf(Chat)(paths=questions, prompt=prompt, reply=reply, split=split)}
+    asked = conf(Chat)(paths=questions, prompt=prompt, reply=reply, split=split)
+    turns: dict[str, Dataset] = {"questions": asked}
     if chats:
         turns["chats"] = conf(Chat)(paths=chats, split=split)
     tune = adapt.replace(

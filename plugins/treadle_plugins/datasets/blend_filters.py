@@ -23,7 +23,7 @@ def filtered_sources(blend: Blend, workspace: Workspace) -> dict[str, Dataset]:
 
 def filter_notes(blend: Blend, details: Mapping[str, Any]) -> list[str]:
     """One sentence on each filter that sources share, from the `details` of the prepared blend."""
-    notes = {}
+    notes: dict[str, str] = {}
     for key, (_, shared) in _text_sources(blend, "data", {}):
         if shared:
             own = details

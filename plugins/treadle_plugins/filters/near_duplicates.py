@@ -56,7 +56,7 @@ class NearDuplicates(DuplicateFilter):
         originals = np.arange(len(sketches), dtype=np.int64)
         for row in held + np.flatnonzero(previous[:, held:].max(axis=0) >= 0):
             # Only a document that stays counts, or a chain of small edits would join unlike texts.
-            candidates = originals[_neighbours(previous, row)]
+            candidates = originals[_neighbours(previous, int(row))]
             agreeing = (sketches[candidates] == sketches[row]).sum(axis=1)
             if agreeing.max() >= enough:
                 originals[row] = candidates[agreeing.argmax()]

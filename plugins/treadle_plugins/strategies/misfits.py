@@ -93,9 +93,8 @@ def _of_experts(plan: Plan, asked: FSDP2, shards: int) -> Misfits:
             if parameter.shape[:1] != (experts.count,):
                 yield "strategy.ep", f"{model} doesn't stack '{name}' by expert in dimension 0."
             module = name.rpartition(".")[0]
-            if asked.tp > 1 and (
-                name in structure.tp_cuts or structure.match(structure.tp, module)
-            ):
+            style = structure.match(structure.tp, module)
+            if asked.tp > 1 and (name in structure.tp_cuts or style):
                 yield "strategy.ep", f"{model} has tensor parallelism divide '{name}' already."
     if (room := shards * asked.tp) % asked.ep:
         yield "strategy.ep", f"{asked.ep} doesn't divide shards × tp, which is {room}."

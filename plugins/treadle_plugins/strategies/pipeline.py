@@ -73,7 +73,7 @@ class Pipeline(MeshEngine):
         self.stages = [Stage(self.root, sizes, i) for i in range(axis.rank, len(sizes), axis.size)]
         self.roots = list(self.stages)
         # Stages are called through the root, so that its hooks see each pass.
-        self.root.forward = lambda stage, *inputs: stage(*inputs)  # type: ignore[method-assign, misc, assignment]
+        self.root.forward = lambda stage, *inputs: stage(*inputs)  # type: ignore[method-assign]
         self._schedule: tuple[object, Any] = (None, None)
 
         inside = {module for stage in self.stages for module in stage.modules()}

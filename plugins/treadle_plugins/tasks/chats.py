@@ -61,7 +61,8 @@ class Chats(FileTask[tuple[Record, Conversation]]):
         completions = iter(scorer.token_complete(prompts, self.max_tokens, stop_ids=stops))
         sizes, results = scorer.codec.token_bytes(), []
         for (row, _), chat in zip(self._items, chats, strict=True):
-            scored, written = (list(islice(each, len(chat))) for each in (likelihoods, completions))
+            scored = list(islice(likelihoods, len(chat)))
+            written = list(islice(completions, len(chat)))
             values = {"bits_per_byte": -sum(each.log_prob for each in scored) / math.log(2)}
             weights = {"bits_per_byte": sum(int(sizes[reply].sum()) for _, reply in chat)}
             if written:

@@ -59,5 +59,5 @@ class Documents(FileTask[tuple[str, str]]):
         for text in texts_in(self.field, row):
             if isinstance(text, Skipped):
                 yield text
-            elif text and text.strip():
+            elif isinstance(text, str) and text.strip():
                 yield row.where(), text

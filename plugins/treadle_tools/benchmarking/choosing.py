@@ -73,7 +73,8 @@ def by_name(tasks: Tasks) -> dict[str, TaskLike]:
     if isinstance(tasks, Mapping):
         return dict(tasks)
     named: dict[str, TaskLike] = {}
-    for task in tasks if isinstance(tasks, list | tuple) else [tasks]:
+    listed: Any = tasks if isinstance(tasks, list | tuple) else [tasks]
+    for task in listed:
         if (name := _name_of(task)) in named:
             raise Refused(f"--task: two are called '{name}'. Give each file a name of its own.")
         named[name] = task

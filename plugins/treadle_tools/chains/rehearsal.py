@@ -102,8 +102,8 @@ class Rehearsal:
             return
         job = Job(link.config, hardware=self.hardware)
         if is_done:
-            plan = Plan.open(job.folder)
-            self.expected[link.name] = Expected(plan, plan)
+            done = Plan.open(job.folder)
+            self.expected[link.name] = Expected(done, done)
             return
         if not self.only_inputs:
             job.check_folder()

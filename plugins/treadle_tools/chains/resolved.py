@@ -197,7 +197,8 @@ class _Resolver:
         return dataclasses.replace(config, tree=config.tree | {"run": run})
 
     def _work(self, name: str, step: Work, lines: list[Line]) -> WorkLink:
-        kind, prefix = type(step), f"{name}."
+        kind: type = type(step)
+        prefix = f"{name}."
         known = signature_of(kind).settings
         values = {
             key: self._located(key, plain(value, known[key].type, self.chain._steps_folder, key))

@@ -145,7 +145,7 @@ def _submit(chain: ResolvedChain, dry_run: bool) -> None:
             with in_step(name):
                 after = _submit_step(chain, link, scheduler, after, dry_run) or after
         except BaseException:
-            for other in reversed(chain.links.values()):
+            for other in reversed([*chain.links.values()]):
                 if other.name not in was_queued and not dry_run:
                     type(scheduler).cancel(_scheduled_in(other.folder))
             raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -112,9 +112,9 @@ def _weights_used(block: nn.Module) -> float:
     return size(block) - sum(size(e) * (1 - e.active / e.count) for e in _experts(block))
 
 
-def _divided(network: Network, styles: dict[nn.Module, str | None]) -> set[nn.Parameter]:
+def _divided(network: Network, styles: Mapping[nn.Module, str | None]) -> set[nn.Parameter]:
     found = {network.get_parameter(name) for name in network.structure.tp_cuts}
-    for module, style in (styles | {network.head_layer: "colwise"}).items():
+    for module, style in {**styles, network.head_layer: "colwise"}.items():
         for name, parameter in module.named_parameters(recurse=False):
             if name == "weight" and style in ("embedding", "colwise", "rowwise"):
                 found.add(parameter)

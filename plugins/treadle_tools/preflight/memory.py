@@ -246,7 +246,7 @@ def _saved_by_experts(experts: Experts, plan: Plan, recompute: str) -> float:
     if recompute == "selective":
         kept = outputs - width if plan.compile else outputs
         return experts.active * kept + experts.count * fp32
-    inner = outputs - width + inputs - width
+    inner: float = outputs - width + inputs - width
     if not plan.compile or plan.layout.ep > 1:  # Uncompiled, the activation's steps are kept too.
         inner *= 5 / 3
     return experts.active * (width + inner) + width + (width + 2 * experts.count) * fp32

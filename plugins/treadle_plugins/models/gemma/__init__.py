@@ -73,7 +73,7 @@ class Gemma(Llama):
                 "model.qk_norm: Gemma 3 has it, and Gemma 2 doesn't. "
                 f"Try: model.qk_norm=null model.version={3 if self.qk_norm else 2}"
             )
-        settings = vars(sizes) | {
+        settings: dict[str, Any] = vars(sizes) | {
             "rope_base": self.rope_base or version.rope_base,
             "norm_eps": hf_config.NORM_EPS,
             "qk_norm": version.qk_norm,

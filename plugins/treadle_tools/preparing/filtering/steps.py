@@ -30,7 +30,8 @@ class Step:
         with self.blamed("in `version`"):
             version = self.filter.version(workspace)
         settings = repr(sorted(vars(given).items()))
-        self.fingerprint = digest(_code_of(type(given)), settings, version)
+        kind: type = type(given)
+        self.fingerprint = digest(_code_of(kind), settings, version)
 
     def load(self) -> None:
         if not self._is_loaded:
