@@ -15,8 +15,8 @@ import zarr
 import chats
 import tiny
 from chats import say
-from treadle import Config, Job, Refused
-from treadle_plugins.datasets import Chat, Pairs
+from treadle import Config, Job, Refused, check, conf
+from treadle_plugins.datasets import Blend, Chat, Pairs
 from treadle_plugins.datasets.chats.bins import Bins
 from treadle_tools.commands.train import _can_chat
 
@@ -323,3 +323,10 @@ def test_a_cut_pair_keeps_two_different_replies(tmp_path):
     for sample in (samples[0], samples[1]):
         assert len(sample.tokens) <= 64
         assert [side.any() for side in np.split(sample.extras["mask"], sample.starts[1:])] == [1, 1]
+
+
+def test_a_bad_template_in_a_blend_is_named_by_its_own_key(tmp_path):
+    paths = [chats.write(tmp_path / "rows.jsonl", [PLAIN])]
+    chat = conf(Chat)(paths=paths, template=str(tmp_path / "missing.jinja"))
+    found = check(tiny.recipe.replace(data=conf(Blend)(sources={"c": chat}))).findings
+    assert {each.key for each in found if each.level == "error"} == {"data.sources.c.template"}

@@ -262,7 +262,9 @@ class Templated(RecordDataset):
             encoded = encode([each for each in first[:_PREVIEWED] if isinstance(each, Record)])
         except Refused as error:
             setting, _, rest = str(error).partition(": ")
-            if setting in ("data.template", "tokenizer"):
+            if setting.startswith("data.sources."):  # The blend has named the source already.
+                yield Finding("error", setting, rest)
+            elif setting in ("data.template", "tokenizer"):
                 yield Finding("error", setting.replace("data", key), rekeyed(rest, key))
             else:
                 yield Finding("error", f"{key}.paths", rekeyed(str(error), key))
