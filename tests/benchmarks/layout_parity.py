@@ -35,7 +35,7 @@ def main(cases):
 
 if __name__ == "__main__":
     every = [f"{m}:{each}" for m in ("moe-loss", "moe-bias") for each in divided.REQUIRED]
-    every += ["moe-bias:moving", "moe-muon:pp2-ep2", "gemma:pp2-tp2"]
+    every += ["moe-bias:moving", "moe-muon:pp2-ep2", "moe-muon:ep2-fsdp2", "gemma:pp2-tp2"]
     every += [f"{m}:{each}" for m in ("llama", "gpt") for each in ("pp2", "pp2-fsdp2", "pp2-tp2")]
     every += [f"moe-loss:{each}" for each in divided.LAYOUTS if each not in divided.REQUIRED]
     with tempfile.TemporaryDirectory() as scratch:

@@ -62,23 +62,30 @@ class MuonUpdater(Updater):
             n: parameters[n].like(torch.zeros_like(parameters[n].local)) for n in matrices
         }
         self.parameters = parameters
-        alike: dict[tuple[tuple[int, ...], Fused], list[str]] = defaultdict(list)
+        own = {n: parameters[n].local.shape for n in matrices if parameters[n].local.numel()}
+        pieces: list[Any] = [own]
+        if dist.is_initialized() and matrices:
+            pieces *= dist.get_world_size()
+            dist.all_gather_object(pieces, own)
+        # Whether any rank has only a part of a matrix (2 dimensions), or of an expert's (3).
+        self.divided = {
+            len(shape)
+            for of_rank in pieces
+            for name, shape in of_rank.items()
+            if shape[-2:] != parameters[name].shape[-2:]
+        }
+        # Matrices of one shape are stacked, so that a step takes few, large matmuls. Those in
+        # different stages of a pipeline are on different ranks, and so stay apart.
+        alike: dict[tuple[tuple[int, ...], Fused, tuple[bool, ...]], list[str]] = defaultdict(list)
         for name, fused in matrices.items():
-            alike[parameters[name].shape, fused].append(name)
-        # Matrices of one shape are stacked, so that a step takes few, large matmuls.
+            holders = tuple(name in of_rank for of_rank in pieces)
+            alike[parameters[name].shape, fused, holders].append(name)
         self.stacks = [
             (names[first : first + size], fused)
-            for (shape, fused), names in alike.items()
+            for (shape, fused, _), names in alike.items()
             for size in [max(1, _STACK_ELEMENTS // math.prod(shape)) if len(shape) == 2 else 1]
             for first in range(0, len(names), size)
         ]
-        # Whether any rank has only a part of a matrix (2 dimensions), or of an expert's (3).
-        shards = [parameters[name] for name in matrices]
-        self.divided = {len(s.shape) for s in shards if s.local.shape[-2:] != s.shape[-2:]}
-        if dist.is_initialized() and matrices:
-            answers: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(answers, self.divided)
-            self.divided = set().union(*answers)
 
     def step(self, update: Update) -> None:
         beta, go = self.settings.momentum, 1 - update.skip

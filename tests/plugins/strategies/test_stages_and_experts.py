@@ -135,8 +135,8 @@ def test_every_gradient_matches_the_whole_models():
 
 def test_a_run_moves_to_a_pipeline_which_follows_a_phase_and_exports(tmp_path):
     more = ["+train.phases.long={start:50%,seq_len:32,global_batch:3}", "optimizer.eps=1e-5"]
-    moved = divided.moved("moe-loss", ["ep2", "pp2-interleaved"], *more)
-    expected = divided.one_process("moe-loss", *more)
+    moved = divided.moved("moe-muon", ["ep2", "pp2-interleaved"], *more)
+    expected = divided.one_process("moe-muon", *more)
     assert max(divided.gaps(moved, expected).values()) < 1e-5
     assert moved.texts() == expected.texts()
     for name, run in (("moved", moved), ("expected", expected)):
