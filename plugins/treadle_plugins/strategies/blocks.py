@@ -1,5 +1,6 @@
 """What is done to each block on any layout: recomputation and compilation."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -50,6 +52,21 @@ def _recomputing(forward: Callable[..., Any], selective: bool, *args: Any, **kwa
     elif torch.compiler.is_compiling():
         kwargs["context_fn"] = _keep_nothing  # Left to itself, the compiler keeps matmuls' outputs.
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def hide_hooks_from_selection(module: nn.Module) -> None:
+    """Selective recomputation pairs the two forward passes' operations by their order.
+
+    FSDP2's hooks on a module inside a block don't do the same in both, so it mustn't see theirs.
+    """
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            hooks[key] = partial(_unseen, hook)
+
+
+def _unseen(hook: Callable[..., Any], *arguments: Any) -> Any:
+    with _pop_mode_temporarily() if _get_current_dispatch_mode() else contextlib.nullcontext():
+        return hook(*arguments)
 
 
 def _keep_dear() -> Any:

@@ -19,6 +19,7 @@ from torch.distributed.tensor import Shard as ByDimension
 
 from treadle import Plan
 from treadle.nn import Root, Shard
+from treadle_plugins.strategies.blocks import hide_hooks_from_selection
 from treadle_plugins.strategies.engine import MeshEngine
 from treadle_plugins.strategies.expert_parallel import experts_in
 from treadle_plugins.strategies.slots import Slot
@@ -65,6 +66,8 @@ class ShardedEngine(MeshEngine):
                 ignored_params={slot.tensor for slot in unsharded.values()},  # type: ignore[misc]
                 reshard_after_forward=module not in self.roots and not layout.keeps_gathered,
             )
+            if module in experts and self.plan.train.recompute == "selective":
+                hide_hooks_from_selection(module)
         _reduce_unused_parameters(self._modules)
         self._sharded: dict[str, Any] = {
             name: slot.tensor for name, slot in slots.items() if name not in unsharded

@@ -125,9 +125,9 @@ def test_every_gradient_matches_the_whole_models():
         ("moe-bias", "strategy.pp=2 strategy.interleave=2 strategy.ep=2", False),
         # The first stage has nothing to train.
         ("moe-loss", f"strategy.pp=2 strategy.tp=2 model.freeze={FIRST_STAGE}", False),
-        # Two experts get all tokens, so half of the ranks are sent none.
-        ("moe-loss", "strategy.ep=2 strategy.tp=2 train.recompute=full", True),
-        ("example", "strategy.pp=2 strategy.ep=2", False),
+        # Two experts get all tokens, so half of the ranks are sent none. Two ranks shard three.
+        ("moe-loss", "strategy.ep=2 strategy.tp=2 train.recompute=selective model.experts=6", True),
+        ("example", "strategy.pp=2 strategy.ep=2 train.recompute=full", False),
         ("gpt", "strategy.pp=4 train.precision=bf16", False),
     ]
     assert spawn(compare_layouts, 4, cases, timeout=300) == [0] * 4
