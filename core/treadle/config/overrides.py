@@ -23,6 +23,7 @@ from treadle.errors import Refused, did_you_mean
 
 _FORM = re.compile(r"(\+{1,2}|~)?([^=\s.+~][^=]*?)(?:=(.*))?", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NAMED_ENTRIES = (("filters",), ("phases",))
 
 Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
 """Lines as on the command line, or values by key: `{"optimizer.lr": 1e-3}`."""
@@ -83,10 +84,21 @@ class Override:
     def key(self) -> str:
         return ".".join(self.path)
 
+    @property
+    def drops_entry(self) -> bool:
+        """Whether it drops a callback, a filter or a phase, which have names of the user's own."""
+        is_callback = self.path[:-1] == ("callbacks",)
+        return self.text is None and (is_callback or self.path[-2:-1] in _NAMED_ENTRIES)
+
 
 def apply(tree: Node, overrides: Iterable[Override], folder: Path) -> None:
     """Change `tree` in place. Shorter keys go first, so a swap precedes its own settings."""
-    ordered = sorted(overrides, key=lambda override: len(override.path))
+    ordered: list[Override] = []
+    for override in overrides:
+        if override.drops_entry:  # The settings that it was given go with it.
+            ordered = [each for each in ordered if not each.key.startswith(f"{override.key}.")]
+        ordered.append(override)
+    ordered.sort(key=lambda override: len(override.path))
     lengths = [("train", key) for key in LENGTH_KEYS]
     for override in ordered:
         holder, name, expected = find(tree, override.path)
@@ -194,8 +206,9 @@ def _drop(holder: Any, name: Any, override: Override) -> None:
     """Remove an entry. A slot or setting that is removed gets its default."""
     if isinstance(holder, list) or name in holder:
         del holder[name]
-    elif override.path[0] == "callbacks" and len(override.path) == 2:
-        raise Refused(f"~{override.key}: no such callback. {did_you_mean(name, holder)}")
+    elif override.drops_entry:
+        noun = override.path[-2].removesuffix("s")
+        raise Refused(f"~{override.key}: no such {noun}. {did_you_mean(name, holder)}")
 
 
 @functools.cache

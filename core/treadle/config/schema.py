@@ -129,6 +129,11 @@ class Type:
         except pydantic.PydanticUserError:
             return value  # An annotation that pydantic can't read checks nothing.
         except pydantic.ValidationError as error:
+            if self.value and self.value.kind and isinstance(value, str | list | tuple):
+                raise Refused(
+                    f"{key}: give each {self.value.kind} a name of your choice. Write "
+                    f'+{key}.NAME=PLUGIN, or in a recipe {{"NAME": conf(Plugin)()}}.'
+                ) from None
             reasons = dict.fromkeys(
                 problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
                 for problem in error.errors()

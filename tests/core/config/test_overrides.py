@@ -81,6 +81,21 @@ def test_callbacks_are_added_and_dropped():
     assert (list(callbacks), callbacks["s"]["every"]) == (["checkpoint", "s"], 5)
 
 
+def test_a_dropped_filter_takes_its_settings_with_it():
+    added = ["data=text", "data.paths=corpus", "+data.filters.s=length", "+data.filters.s2=length"]
+    added += ["data.filters.s.min_chars=5", "data.filters.s2.min_chars=7"]
+    filters = value("data.filters", *added, "~data.filters.s")
+    assert (list(filters), filters["s2"]["min_chars"]) == (["s2"], 7)
+    with pytest.raises(Refused, match=r"no such filter. Choose from: s, s2"):
+        value("data", *added, "~data.filters.length")
+
+
+@pytest.mark.parametrize("text", ["length", "[length,redact]"])
+def test_filters_without_names_are_shown_the_form(text):
+    with pytest.raises(Refused, match=r"a name of your choice.*\+data.filters.NAME=PLUGIN"):
+        value("data", "data=text", "data.paths=corpus", f"data.filters={text}")
+
+
 @pytest.mark.parametrize(
     ("override", "words"),
     [
@@ -101,6 +116,7 @@ def test_callbacks_are_added_and_dropped():
         ("schedule.warmup=0.05", ["schedule.warmup", "5%"]),
         ("callbacks.samples.every=5", ["+callbacks.samples=samples"]),
         ("~callbacks.progres", ["'progress'"]),
+        ("~train.phases.ramp", ["no such phase"]),
         ("train=5", ["train"]),
         ("callbacks=5", ["callbacks"]),
         ("train.steps", ["KEY=VALUE"]),
