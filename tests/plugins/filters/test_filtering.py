@@ -153,6 +153,15 @@ def test_a_filter_that_raises_names_the_document(tmp_path):
     assert "KeyError" in message and "test_filtering.py" in message
 
 
+def test_a_filter_with_a_misnamed_method_is_refused(tmp_path):
+    class Misnamed(Filter):
+        def filter(self, text):
+            return False
+
+    with pytest.raises(Refused, match=r"data.filters.m: Misnamed would do nothing.*`keep"):
+        prepare(Listed(texts=TEXTS, filters={"m": Misnamed()}), tmp_path / "cache")
+
+
 def test_finished_work_is_kept_and_reused(tmp_path, monkeypatch):
     monkeypatch.setattr(scanning, "FIRST_PIECE_BYTES", 1000)
     (tmp_path / "flag").touch()

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import xxhash
 
 from treadle import tools
 from treadle.contracts.dataset import Workspace
-from treadle.contracts.filter import Filter
+from treadle.contracts.filter import DuplicateFilter, Filter
 from treadle.data import DocumentDataset, Part, Record, RecordDataset, digest
 from treadle.errors import Refused, TreadleError
 
@@ -23,6 +24,13 @@ class Step:
     """A filter under its dotted key. Sources of a blend share the steps of its filters."""
 
     def __init__(self, key: str, given: Filter, workspace: Workspace) -> None:
+        kind: type[Filter] = type(given)
+        is_idle = kind.keep is Filter.keep and kind.rewrite is Filter.rewrite
+        if is_idle and not isinstance(given, DuplicateFilter):
+            raise Refused(
+                f"{key}: {kind.__name__} would do nothing. Give it a method `keep(self, text)` "
+                "to remove documents, or `rewrite(self, text)` to change them."
+            )
         self.key = key
         self.filter = copy.copy(given)  # What it loads must not pass for a setting the next time.
         self._workspace = workspace
@@ -30,8 +38,7 @@ class Step:
         with self.blamed("in `version`"):
             version = self.filter.version(workspace)
         settings = repr(sorted(vars(given).items()))
-        kind: type = type(given)
-        self.fingerprint = digest(_code_of(kind), settings, version)
+        self.fingerprint = digest(_code_of(cast(type, kind)), settings, version)
 
     def load(self) -> None:
         if not self._is_loaded:
@@ -52,10 +59,12 @@ class Step:
 
     def failure(self, when: str, error: BaseException) -> Refused:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if isinstance(error, TreadleError) else f" ({frame.filename}:{frame.lineno})"
+        cause = f"{type(error).__name__}: {str(error)!r:.300} ({frame.filename}:{frame.lineno})"
+        if isinstance(error, TreadleError):
+            cause = str(error).removesuffix(".")
         return Refused(
-            f"{self.key}: the filter failed {when}: {type(error).__name__}: {str(error)!r:.300}"
-            f"{place}. Mend that, or leave the filter out with '~{self.key}'."
+            f"{self.key}: the filter failed {when}: {cause}. "
+            f"Mend that, or leave the filter out with '~{self.key}'."
         )
 
 
