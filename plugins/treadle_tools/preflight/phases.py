@@ -26,6 +26,8 @@ def timing(plan: Plan) -> Iterator[Finding]:
             yield from mistakes
         elif plan.stretches and plan.stretches[0].steps:
             yield from _unreached(plan, slot, phases)
+        if plan.stretches and plan.stretches[0].steps:
+            yield from _not_in_tokens(plan, slot, phases)
     for name, phase in plan.train.phases.items():
         if phase.seq_len is None and phase.global_batch is None:
             message = "it changes nothing. Give it a seq_len or a global_batch."
@@ -58,7 +60,7 @@ def _out_of_order(plan: Plan, slot: str, phases: Mapping[str, Phase]) -> Iterato
 
 def _unreached(plan: Plan, slot: str, phases: Mapping[str, Phase]) -> Iterator[Finding]:
     reached = {getattr(stretch, f"{slot}_phase") for stretch in plan.stretches}
-    end, first = timeline.end_of(plan), plan.stretches[0]
+    end = timeline.end_of(plan)
     assert end is not None and plan.steps is not None
     for name, phase in phases.items():
         key, start = f"{slot}.phases.{name}", timeline.point_of(phase.start, end)
@@ -69,9 +71,18 @@ def _unreached(plan: Plan, slot: str, phases: Mapping[str, Phase]) -> Iterator[F
                 f"{plan.steps:,} steps and {plan.tokens_at(plan.steps):,} tokens."
             )
             yield Finding("warning", key, message)
-        if isinstance(phase.start, int) and 0 < phase.start < first.step_tokens:
-            message = f"{phase.start:,} counts tokens, and is within the first step. For a later "
-            yield Finding("warning", f"{key}.start", f"{message}start, give a share such as 80%.")
+
+
+def _not_in_tokens(plan: Plan, slot: str, phases: Mapping[str, Phase]) -> Iterator[Finding]:
+    """Numbers so small that they were probably meant as steps or as percentages."""
+    for name, phase in phases.items():
+        for edge, moment in (("start", phase.start), ("end", phase.end)):
+            if isinstance(moment, int) and 0 < moment < plan.stretches[0].step_tokens:
+                message = (
+                    f"{moment:,} counts tokens, and is within the first step. For a later {edge}, "
+                    "give a share such as 80%."
+                )
+                yield Finding("warning", f"{slot}.phases.{name}.{edge}", message)
 
 
 def _spelled(moment: int | str) -> str:

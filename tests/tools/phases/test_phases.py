@@ -180,6 +180,12 @@ def test_a_phase_that_never_comes_is_warned_of():
     assert finding.key == "data.phases.last" and "no step falls in it" in finding.message
 
 
+@pytest.mark.parametrize("key", ["train.phases.last.start", "train.phases.middle.end"])
+def test_a_number_meant_as_steps_is_pointed_out_beside_the_errors_it_causes(key):
+    findings = treadle.check(phased.FILE, [*PHASES, f"{key}=9"]).findings
+    assert any(each.key == key and "9 counts tokens" in each.message for each in findings)
+
+
 def test_chats_can_join_at_one_length(tmp_path):
     rows = [{"q": f"{n}+1", "a": f"{n + 1}"} for n in range(200)]
     (file := tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
