@@ -200,15 +200,16 @@ def _load(recipe: RecipeLike) -> tuple[Recipe | ChainOfRuns, str, Path | None, b
             hint = f"Add `recipe = {others[-1] if others else 'Recipe(...)'}`."
             raise Refused(f"{path} defines no Recipe called `recipe`. {hint}")
         return found, path.stem, path, False
+    is_installed = text in (plugin.name for plugin in registry.plugins("recipe"))
+    if (path / "config.yaml").is_file() and not is_installed:
+        raise Refused(
+            f"{text} is a run folder, not a recipe. To resume it, repeat the command that "
+            f"began it: `treadle show {text}` ends with its recipe file and overrides."
+        )
     if text.endswith(".py") or os.sep in text:
-        if (path / "config.yaml").is_file():
-            raise Refused(
-                f"{text} is a run folder, not a recipe. To resume it, repeat the command that "
-                f"began it: `treadle show {text}` ends with its recipe file and overrides."
-            )
         near = [file.name for file in path.parent.glob("*.py")]
         raise Refused(f"No recipe file {text}. {did_you_mean(path.name, near) if near else ''}")
-    if Path(f"{text}.py").is_file() and text not in (p.name for p in registry.plugins("recipe")):
+    if Path(f"{text}.py").is_file() and not is_installed:
         raise Refused(f"No recipe named '{text}' is installed. Did you mean '{text}.py'?")
     plugin = registry.find("recipe", text)
     if not isinstance(found := plugin.load(), Recipe | ChainOfRuns):

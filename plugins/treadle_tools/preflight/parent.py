@@ -52,7 +52,11 @@ def fits(plan: Plan) -> Iterator[Finding]:
         return  # The vocabulary is unknown until the data is prepared.
     if parent.manifest["fingerprints"]["tokenizer"] != codec.fingerprint():
         if not _was_read_earlier(plan, parent, codec):
-            yield Finding("error", "run.parent", "that run used another tokenizer.")
+            message = (
+                "that run used another tokenizer. Settings come from this recipe and command, so "
+                "repeat the parent's for `tokenizer`. `treadle show RUN` ends with its overrides."
+            )
+            yield Finding("error", "run.parent", message)
             return
         message = "an older Treadle read its tokenizer. The ids mean the same, but text may be cut "
         yield Finding("warning", "run.parent", f"{message}differently now.")

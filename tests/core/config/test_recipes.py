@@ -179,3 +179,13 @@ recipe = Recipe(schedule=Own)
     Config.read(tmp_path / "0.25")
     factors = [config.build("schedule").factor(1, 1) for config in [*reversed(configs), *configs]]
     assert factors == [1.0, 0.5, 0.25, 0.25, 0.5, 1.0]
+
+
+def test_a_run_folder_is_named_as_such_unless_a_recipe_has_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("first", "quickstart"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.yaml").touch()
+    with pytest.raises(Refused, match="first is a run folder"):
+        Config.resolve("first", [])
+    assert Config.resolve("quickstart", []).tree["model"]
