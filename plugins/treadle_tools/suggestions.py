@@ -31,7 +31,20 @@ def unknown_setting(key: str, target: Any, node: Node, whole_key: str | None = N
         known = signature_of(target).settings
         hint = _in_a_part(above, name, target, node) or translate(whole_key or key)
         hint = hint or (did_you_mean(name, known) if known else "It has none.")
+        hint += _in_other_plugins(above, name)
     return Refused(f"{key}: {target.__name__} has no setting '{name}'. {hint}")
+
+
+def _in_other_plugins(slot: str, name: str) -> str:
+    """For a setting that needs another plugin in its slot. Other packages' aren't imported."""
+    if slot not in SLOTS or not (kind := SLOTS[slot].kind):
+        return ""
+    having = [
+        f"{slot}={registry.shortest_name(plugin)}"
+        for plugin in registry.plugins(kind)
+        if plugin.is_built_in and name in signature_of(plugin.load()).settings
+    ]
+    return f" '{name}' belongs to {' or '.join(having)}." if having else ""
 
 
 def _in_a_part(above: str, name: str, target: Any, node: Node) -> str:

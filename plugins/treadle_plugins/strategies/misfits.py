@@ -97,7 +97,8 @@ def _of_experts(plan: Plan, asked: FSDP2, shards: int) -> Misfits:
             if asked.tp > 1 and (name in structure.tp_cuts or style):
                 yield "strategy.ep", f"{model} has tensor parallelism divide '{name}' already."
     if (room := shards * asked.tp) % asked.ep:
-        yield "strategy.ep", f"{asked.ep} doesn't divide shards × tp, which is {room}."
+        reason = f"{asked.ep} doesn't divide shards × tp, which is {room}"
+        yield "strategy.ep", f"{reason}: the devices over pp × replicas."
 
 
 def _rank_batch(plan: Plan, asked: FSDP2, devices: int) -> int:

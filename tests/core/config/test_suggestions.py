@@ -23,6 +23,9 @@ from treadle_tools.other_tools_keys import translate
         (["schedule.min_lr=0"], "schedule.floor, which is a share"),
         (["data=blend", "data.paths=a"], "data.sources.NAME.paths"),
         (["optimizer.beta=1"], "Did you mean 'betas'"),
+        (["model=llama", "model.experts=8"], "'experts' belongs to model=llama_moe."),
+        (["strategy=ddp", "strategy.ep=2"], "belongs to strategy=auto or strategy=fsdp2."),
+        (["model.num_experts=8"], "use model.experts, with model=llama_moe"),
     ],
 )
 def test_a_wrong_key_gets_ours(overrides, advice):
