@@ -172,7 +172,7 @@ def _callbacks(given: Any, defaults: Node, folder: Path) -> Node:
 def _readable(value: Any) -> str:
     """A slot's value as a call with the settings that it was given: `Text(split=(90, 10))`."""
     if isinstance(value, Train | Run):
-        given = {k: v for k, v in vars(value).items() if v != getattr(type(value), k)}
+        given = {k: v for k, v in vars(value).items() if v != getattr(type(value)(), k)}
         value = {TARGET: type(value).__name__, **given}
     elif dataclasses.is_dataclass(value) and hasattr(value, TARGET):
         value = dataclass_entries(value)
