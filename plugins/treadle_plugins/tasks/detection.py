@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -23,7 +22,11 @@ _FIELDS = {
 """The first kind of which a row has one field is the file's."""
 _SETTINGS = {"multiple_choice": "choices", "chats": "reply", "generated": "answer"}
 """The setting that names such a field."""
-_CHOICES = re.compile(r"(?i)(option|choice|ending|candidate)(s|[ _]?[a1])?|a")
+_LIKE_CHOICES = [
+    word + ending
+    for word in ("option", "choice", "ending", "candidate")
+    for ending in ("s", "", "a", "_a", " a", "1", "_1", " 1")
+] + ["A"]
 _ADVICE = (
     "A task has `context`, `choices` and `answer`; `context` and `answer`; `messages`; or `text`. "
     "Name other columns with task.context=NAME, task.choices=NAME and task.answer=NAME; for chats "
@@ -47,12 +50,21 @@ def kind_of(path: str, settings: Mapping[str, str]) -> str:
     where = printable(row.where())
     if (kind := next(kinds, None)) is None:
         raise Refused(f"{where}: the fields {listed(row.value)} are no task's. {_ADVICE}")
-    if kind == "generated" and (other := [name for name in row.value if _CHOICES.fullmatch(name)]):
-        raise Refused(
-            f"{where}: '{printable(other[0])}' looks like choices. If it is a list of them, add "
-            "task.choices=NAME. To have the model write its answer, add task.kind=generated."
-        )
+    if kind == "generated":
+        _refuse_choices(path, fields[kind], settings)
     return kind
+
+
+def _refuse_choices(path: str, answers: Sequence[str], settings: Mapping[str, str]) -> None:
+    """The row is read again, as a table gives only the columns that are asked for."""
+    row = _first_row(path, [*answers, *_LIKE_CHOICES], settings)
+    for field in _LIKE_CHOICES:
+        if row.get(field) is not None and field.casefold() not in map(str.casefold, answers):
+            raise Refused(
+                f"{printable(row.where())}: '{field}' looks like choices. If it is a list of them, "
+                "add task.choices=NAME. If each has a column, join them in one, `choices`, as in "
+                '["yes", "no"]. To have the model write its answer, add task.kind=generated.'
+            )
 
 
 def _first_row(path: str, fields: Sequence[str], settings: Mapping[str, str]) -> Record:

@@ -70,6 +70,13 @@ def test_a_bad_row_is_named_by_file_and_line(change, cause, tmp_path, caplog):
             "'options' looks like choices",
             "task.choices=options",
         ),
+        (
+            "a.csv",
+            b'context,Options,answer\nQ,"[""a"", ""b""]",1\n',
+            "'options' looks like choices",
+            "task.choices=options",
+        ),
+        ("a.csv", b"question,A,B,answer\nQ,x,y,B\n", "'A' looks like", "task.kind=generated"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_advice_that_works(name, content, cause, advice, tmp_path):
@@ -78,6 +85,11 @@ def test_a_doubtful_file_is_refused_with_advice_that_works(name, content, cause,
         loaded(tmp_path / name)
     if advice:
         assert len(loaded(tmp_path / name, advice)._items) == 1
+
+
+def test_a_column_that_is_named_as_the_answer_is_not_taken_for_a_choice(tmp_path):
+    (tmp_path / "a.csv").write_text("Q,A\n2 + 2?,4\n")
+    assert type(loaded(tmp_path / "a.csv", "task.context=Q", "task.answer=A")) is tasks.Generated
 
 
 def test_a_blank_context_is_pointed_out(tmp_path, caplog):
