@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import tempfile
@@ -18,6 +19,8 @@ from treadle import Refused
 
 if TYPE_CHECKING:
     from treadle_plugins.formats.merging import Ingredient, Merge
+
+log = logging.getLogger("treadle")
 
 RECORD = "treadle_merge.json"
 FORMAT = 1
@@ -158,6 +161,13 @@ def _write_configs(plan: Merge, folder: Path) -> None:
         settings = {**definition.config, **roles, "chat_template": template}
         definition = replace(definition, config=settings, stops=tuple(stops))
         generation["eos_token_id"] = [definition.ids[token] for token in stops]
+    chatting = [m for m in plan.models if m.codec.definition.config.get("chat_template")]
+    if chatting and not definition.config.get("chat_template"):
+        log.warning(
+            "The merged model can't chat: it takes the tokenizer of the first model with the "
+            "largest vocabulary, and that has no chat template. If the vocabularies are of one "
+            "size, name the chat model first."
+        )
     _write(folder / "config.json", config)
     if generation:
         _write(folder / "generation_config.json", generation)

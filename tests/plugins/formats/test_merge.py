@@ -49,6 +49,16 @@ def test_a_weighted_mean_keeps_the_type_and_names_its_sources(tmp_path):
     )
 
 
+def test_losing_a_chat_template_is_a_warning_whose_advice_works(tmp_path):
+    plain = hf_models.CODEC.definition
+    config = {**plain.config, "chat_template": "{{ messages[0].content }}"}
+    saved(tmp_path / "base", 0)
+    saved(tmp_path / "chat", 1, JsonCodec(replace(plain, config=config)))
+    assert "name the chat model first" in treadle("merge", "base", "chat", "--out", "lost").err
+    assert "can't chat" not in treadle("merge", "chat", "base", "--out", "kept").err
+    assert transformers.AutoTokenizer.from_pretrained("kept").chat_template
+
+
 def test_a_chat_models_difference_goes_onto_an_extended_vocabulary(tmp_path):
     plain = BPE(vocab_size=300).build(sample_documents(20))
     config = {**plain.definition.config, "chat_template": "{{ messages[0].content }}<|sep|>"}
