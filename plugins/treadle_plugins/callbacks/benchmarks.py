@@ -109,7 +109,7 @@ class Benchmarks(Callback):
                         ctx.log({f"bench/{name}/{metric}": estimate.value})
                 if scores.cut and ctx.is_main and name not in self._warned:
                     self._warned.add(name)
-                    log.warning(f"{name}: {scores.cut:,} prompts are cut to fit the model.")
+                    log.warning(f"{name}: {scores.cut:,} prompts or answers are cut to fit.")
 
 
 def _is_due(ctx: Context, every: int) -> bool:

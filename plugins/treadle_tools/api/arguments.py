@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -28,7 +29,17 @@ def folder_of(model: ModelLike) -> RunFolder:
         return model
     path = model.path if isinstance(model, RunFolder) else Path(model)
     _refuse_checkpoint(path)
+    _refuse_gguf(path)
     return run_folder(path)
+
+
+def _refuse_gguf(path: Path) -> None:
+    for file in (path, path / "model.gguf"):
+        if file.suffix == ".gguf" and file.is_file() and not RunFolder(path).exists():
+            raise Refused(
+                f"{file} is for llama.cpp: `llama-server -m {shlex.quote(str(file))}`. "
+                "Here, name the model from which it was exported."
+            )
 
 
 def _refuse_checkpoint(path: Path) -> None:

@@ -29,7 +29,8 @@ class ExportResult:
         return {"step": self.step, "path": self.path, "files": self.files}
 
     def __str__(self) -> str:
-        return f"Exported step {self.step:,} to {self.path}"
+        file = "/model.gguf" if "model.gguf" in self.files else ""
+        return f"Exported step {self.step:,} to {self.path}{file}"
 
 
 def export(

@@ -121,7 +121,9 @@ def _score(
         log.info(inert(f"Scoring {label} on {name}."))
         scores[name], results[name] = run(task, scorer, baselines.get(name))
         if cut := scores[name].cut:
-            message = f"{cut:,} prompts were cut to fit the {scorer.context:,} tokens that"
+            message = (
+                f"{cut:,} prompts or answers were cut to fit the {scorer.context:,} tokens that"
+            )
             log.warning(inert(f"{name}: {message} {label} sees. {advice}"))
     return ModelScores(step=trained.step, tasks=scores), results
 

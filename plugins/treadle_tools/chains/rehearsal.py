@@ -176,7 +176,10 @@ class Rehearsal:
         for name in step.held_out:
             plan = self.expected[name].model
             if plan.prepared is not None and not len(plan.samples("test")):
-                message = f"the data of {name} has an empty test split. Give it a share in `split`."
+                message = (
+                    f"the data of {name} has an empty test split. Give it a share, as in "
+                    f"{name}.data.split=80,10,10, or in a blend give each source one."
+                )
                 yield Finding("error", "held_out", message)
             if plan.objective.frozen_models():
                 yield Finding("error", "held_out", f"the objective of {name} has no bits per byte.")
@@ -193,7 +196,10 @@ class Rehearsal:
             tools.load("foresee_gguf")(model.model.model, codec)
         elif step.format and step.format not in (adapter.formats if adapter else ()):
             choices = ", ".join(["gguf", *(adapter.formats if adapter else ())])
-            raise Refused(f"format: {step.model} can be written as {choices}, not {step.format}.")
+            raise Refused(
+                f"format: {step.model} can be written as {choices}, not {step.format}. "
+                "For a Hugging Face folder, give no format."
+            )
 
 
 def lines_of(plan: Mapping[str, Any]) -> Iterator[str]:

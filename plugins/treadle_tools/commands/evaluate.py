@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from treadle.errors import Refused
 from treadle_tools.commands.arguments import (
     CheckpointOption,
     JsonOption,
@@ -50,7 +51,12 @@ def evaluate(
     """Measure a model's loss, perplexity and bits per byte, or compare models on tasks."""
     from treadle_tools.api.evaluate import evaluate
 
-    others = [word for word in overrides or () if task and _is_model(word)]
+    others = [word for word in overrides or () if _is_model(word)]
+    if others and not task:
+        raise Refused(
+            f"'{others[0]}' is not an override, as in train.seq_len=512. To compare models, add "
+            "--task FILE. For their loss, evaluate each by itself."
+        )
     options: dict[str, Any] = {"split": split, "data": data, "tokens": tokens, "task": task}
     options |= {"checkpoint": checkpoint, "chat_template": chat_template, "items": items}
     lines = [word for word in overrides or () if word not in others]

@@ -146,7 +146,7 @@ def test_a_context_that_is_cut_is_reported_and_keeps_its_end(tmp_path):
     theirs = hf_models.save("gpt2", tmp_path / "model", n_positions=32)
     row = {"context": "A wire, and a gate. " * 3 + "So", "choices": ["it", "on"], "answer": 0}
     chats.write(tmp_path / "long.jsonl", [row, row | {"context": "So"}])
-    assert "2 prompts were cut" in treadle("eval", "model", "--task", "long.jsonl").err
+    assert "2 prompts or answers" in treadle("eval", "model", "--task", "long.jsonl").err
     found, items = evaluated("model", "long.jsonl")
     assert found["models"]["model"]["tasks"]["long"]["cut"] == 2
     assert [item["cut"] for item in items] == [True, False]
@@ -157,6 +157,8 @@ def test_a_context_that_is_cut_is_reported_and_keeps_its_end(tmp_path):
 def test_mistakes_in_the_command_are_named(tmp_path):
     hf_models.save("llama", tmp_path / "base")
     hf_models.save("bert", tmp_path / "encoder")
+    (tmp_path / "shipped").mkdir()
+    (tmp_path / "shipped/model.gguf").write_bytes(b"GGUF")
     for arguments, cause in (
         ("base --task quiz.jsonl task.shot=1", "Did you mean 'shots'"),
         ("base --task quiz.jsonl task.quizz.shots=1", "Did you mean 'quiz'"),
@@ -170,5 +172,8 @@ def test_mistakes_in_the_command_are_named(tmp_path):
         ("base base --task quiz.jsonl", "named twice"),
         ("base encoder --task quiz.jsonl", "encoder: tasks need a model that predicts"),
         ("base --items out.jsonl", "Add --task"),
+        ("base encoder", "To compare models, add --task"),
+        ("shipped --task quiz.jsonl", "llama-server -m shipped/model.gguf"),
+        ("shipped/model.gguf --task quiz.jsonl", "llama-server -m shipped/model.gguf"),
     ):
         assert cause in treadle("eval", *arguments.split(), expect=2).err

@@ -57,6 +57,7 @@ def pair(inputs, tmp_path):
         ("tune.launcher=slurm", "either all steps go to one scheduler or none"),
         ("chats=absent.jsonl", "tune.data.paths"),
         ("measure.held_out=mean", "'mean' is no earlier training step"),
+        ("tune.data.split=90,10", "as in tune.data.split=80,10,10"),
         ("measure.tasks=./absent.jsonl", "absent.jsonl"),
         ("measure.task.shots=5", "measure.task.shots: no task here"),
         ("measure.train.precison=bf16", "measure.train.precison"),
