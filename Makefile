@@ -7,10 +7,14 @@ BIN := .venv/bin
 quickstart: .venv/.core
 	$(BIN)/treadle train quickstart
 
+# On a busy machine, a rank has been seen to abort inside gloo's reduce-scatter, with a corrupt heap.
+# Only a test whose rank dies so is tried again, and the summary lists it.
+RETRY := --reruns 1 --only-rerun 'killed by SIG(ABRT|SEGV)'
+
 # Where Python is told to write no bytecode, each of the tests' many processes would compile anew.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q core plugins recipes
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(RETRY)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -118,6 +119,10 @@ def run_job(job: Job, output: Path | None = None, timeout: float | None = None) 
             output=output,
             timeout=timeout,
         )
+    for rank, status in enumerate(statuses):
+        if -status in (signal.SIGABRT, signal.SIGSEGV):  # The others' errors only follow from it.
+            name = signal.Signals(-status).name
+            raise Failed(f"rank {rank} was killed by {name}. Its log is {job.folder.log(rank)}")
     if errors := job.rank_errors():
         raise (Refused if errors[0].status == 2 else Failed)(errors[0].text)
     if any(status and status < 128 for status in statuses):

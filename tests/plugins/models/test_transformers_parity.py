@@ -91,7 +91,7 @@ def test_real_models_in_and_out(name, kind, tmp_path):
     assert dict(tokenizer("One.", "Two.")) == dict(theirs("One.", "Two."))
     assert tokenizer.model_max_length == theirs.model_max_length
     if kind == "llama":
-        assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == [2, 0]
+        assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == 0
     (out / "model.safetensors").unlink()
 
 

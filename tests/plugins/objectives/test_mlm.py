@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import hf_models as hf
+from tiny_tokenizers import real
 from treadle import Refused, Sample
 from treadle.nn import Batch, Head, Root
 from treadle_plugins.models import Bert
 from treadle_plugins.objectives import MLM
-from treadle_plugins.tokenizers import HF
 
 SPECIAL = hf.CODEC.special
 
@@ -36,7 +36,7 @@ def test_framing_and_the_shares_of_masking():
 
 
 def test_whole_words():
-    codec = HF(path=hf.BERT).build(())
+    codec = real(hf.BERT)
     text = "unaffable transistors overclock the microarchitecture of a supercapacitor " * 4
     encoding = codec.reference.encode(text, add_special_tokens=False)
     words, total = np.array(encoding.word_ids), 0
@@ -72,4 +72,4 @@ def test_the_loss_reads_no_value_on_the_host():
 
 def test_a_tokenizer_without_a_mask_token_is_refused():
     with pytest.raises(Refused, match="needs a mask token"):
-        example(range(62), 0, codec=HF(path=hf.GPT2).build(()))
+        example(range(62), 0, codec=real(hf.GPT2))

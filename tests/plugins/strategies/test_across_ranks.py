@@ -32,6 +32,15 @@ def batch_of(sequences, tokens):
     return Batch.of_tokens(ids).replace(targets=ids, weights=torch.ones(ids.shape))
 
 
+class Skipped(torch.nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.attention = block.attention
+
+    def forward(self, x, *_):
+        return x
+
+
 def skip_a_block_on_rank_1():
     _, engine = engine_of("strategy=ddp", "model.layers=4")
     network, blocks = engine.root.network, engine.blocks
@@ -41,7 +50,7 @@ def skip_a_block_on_rank_1():
         engine.forward_backward([batch_of(2, 16)])
         return {name: gradient.clone() for name, gradient in engine.gradients().items()}
 
-    fewer = [blocks[0], *blocks[2:]]
+    fewer = [blocks[0], Skipped(blocks[1]), *blocks[2:]]
     with_all, with_fewer = gradients(blocks), gradients(fewer)
     mixed = gradients(fewer if torch.distributed.get_rank() else blocks)
     for name, gradient in mixed.items():

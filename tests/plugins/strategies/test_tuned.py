@@ -22,8 +22,9 @@ def gradients(overrides, device, masked):
         Hardware.detect() if device == "cuda" else Hardware(kind="cpu", name="", memory=2**33)
     )
     plan = Plan.of(Config.resolve(tiny.FILE, [*SHAPE, *overrides]), assumed_hardware=hardware)
-    engine, _ = weights.build_engine(plan, Peers.alone(device).fabric)
-    weights.fill(engine, plan.network, 0, None)
+    peers = Peers.alone(device)
+    engine, _ = weights.build_engine(plan, peers.fabric)
+    weights.fill(engine, plan.network, 0, None, peers)
     tokens = torch.randint(256, (4, 129), generator=torch.Generator().manual_seed(0)).numpy()
     segments = (tokens[:, :-1] < 8).cumsum(1) if masked else [None] * 4
     examples = [
