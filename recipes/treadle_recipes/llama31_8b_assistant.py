@@ -48,19 +48,22 @@ def steps(
     split = (80, 10, 10)
     asked = conf(Chat)(paths=questions, prompt=prompt, reply=reply, split=split)
     turns: dict[str, Dataset] = {"questions": asked}
+    turn_weights = {"questions": 2.0}
     if chats:
-        turns["chats"] = conf(Chat)(paths=chats, split=split)
+        turns["chats"], turn_weights["chats"] = conf(Chat)(paths=chats, split=split), 1.0
     tune = adapt.replace(
-        data=conf(Blend)(sources=turns),
+        data=conf(Blend)(sources=turns, weights=turn_weights),
         tokenizer=None,
         model=conf(Llama)(),
         optimizer=conf(AdamW)(lr=5e-6, weight_decay=0.0),
-        train=Train(epochs=2, seq_len=2048, global_batch=8),
+        # An epoch counts the chats too. With as many as there are questions, one is enough.
+        train=Train(epochs=1 if chats else 2, seq_len=2048, global_batch=8),
     )
 
     return {
         "adapt": adapt,
-        "restore": Chain.Merge(["adapt"], add=instruct, subtract=base),
+        # Going a third of the way back to the base keeps most of the gain, and forgets far less.
+        "restore": Chain.Merge(["adapt", base], weights=[0.65, 0.35], add=instruct, subtract=base),
         "tune": Chain.Train(tune, start="restore"),
         "measure": Chain.Evaluate([instruct, "tune"], held_out=["adapt", "tune"]),
         "ship": Chain.Export("tune", format="gguf"),

@@ -13,13 +13,13 @@ chain = large.override(
     "strategy=auto",
     "launcher.devices=1",
     "train.eval_tokens=4096",
+    "train.eval_every=50",
     "adapt.tokenizer.new_tokens=1024",
     "adapt.optimizer.lr=3e-4",  # This model was pretrained at 3e-3, ten times Llama's rate.
     "adapt.train.steps=100",
     "adapt.train.seq_len=256",
     "adapt.train.global_batch=4",
-    "adapt.train.eval_every=50",
     "tune.train.seq_len=512",
     "tune.train.global_batch=2",
-    "tune.optimizer.lr=1e-4",
+    "tune.optimizer.lr=8e-5",
 )

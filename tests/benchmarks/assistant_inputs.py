@@ -6,11 +6,12 @@ DATA holds eda-questions.csv (Wu et al., EDA Corpus), self-instruct-seeds.jsonl 
 oasst-trees.jsonl (OpenAssistant). GENERAL_TEXT is JSON Lines with a `text` field.
 
     questions.csv       questions on chip design, to train on
-    chats.jsonl         Self-Instruct's tasks, to replay
+    chats.jsonl         chats of OpenAssistant, to replay
     general.jsonl       a sample of GENERAL_TEXT, to replay
-    general-dev.jsonl   OpenAssistant's chats, to choose settings by
-    chip-test.jsonl     questions on chip design, only for the final figures
-    general-test.jsonl  other chats of OpenAssistant, only for the final figures
+    general-dev.jsonl   chats from other trees, to choose settings by
+    general-test.jsonl  chats from the remaining trees, only for the final figures
+    chip-test.jsonl     other questions on chip design, likewise
+    seeds-test.jsonl    tasks of Self-Instruct, likewise: no step sees anything from this source
 """
 
 import csv
@@ -19,7 +20,8 @@ import random
 import sys
 from pathlib import Path
 
-TEST_QUESTIONS, DEV_CHATS, GENERAL_DOCUMENTS = 40, 30, 600
+TEST_QUESTIONS, TEST_SEEDS, GENERAL_DOCUMENTS = 40, 40, 600
+DEV_TREES, REPLAYED_TREES = 30, 25
 
 
 def read(path):
@@ -50,26 +52,26 @@ def split_questions(data, out):
 
 
 def split_general_chats(data, out):
-    """Each tree's question, with the best-ranked reply that a person wrote."""
-    chats = []
-    for tree in read(data / "oasst-trees.jsonl"):
-        replies = [each for each in tree["prompt"]["replies"] if not each["synthetic"]]
+    """A tree's question with its best-ranked reply. For replay, with each that isn't synthetic."""
+    trees = []
+    for prompt in (tree["prompt"] for tree in read(data / "oasst-trees.jsonl")):
+        replies = [each for each in prompt["replies"] if not each["synthetic"]]
+        replies.sort(key=lambda each: each.get("rank") or 0)
         if replies:
-            best = min(replies, key=lambda each: each.get("rank") or 0)
-            chats.append({"prompt": tree["prompt"]["text"], "reply": best["text"]})
-    chats = shuffled(chats)
-    write(out / "general-dev.jsonl", chats[:DEV_CHATS])
-    write(out / "general-test.jsonl", chats[DEV_CHATS:])
+            trees.append([{"prompt": prompt["text"], "reply": each["text"]} for each in replies])
+    trees, end = shuffled(trees), DEV_TREES + REPLAYED_TREES
+    write(out / "general-dev.jsonl", [chats[0] for chats in trees[:DEV_TREES]])
+    write(out / "chats.jsonl", [chat for chats in trees[DEV_TREES:end] for chat in chats])
+    write(out / "general-test.jsonl", [chats[0] for chats in trees[end:]])
 
 
 def main(data, general_text, out):
     out.mkdir(parents=True, exist_ok=True)
     split_questions(data, out)
     split_general_chats(data, out)
-    seeds = read(data / "self-instruct-seeds.jsonl")
-    write(
-        out / "chats.jsonl", [{"instruction": s["instruction"], **s["instances"][0]} for s in seeds]
-    )
+    seeds = shuffled(read(data / "self-instruct-seeds.jsonl"))[:TEST_SEEDS]
+    rows = [{"instruction": seed["instruction"], **seed["instances"][0]} for seed in seeds]
+    write(out / "seeds-test.jsonl", rows)
     write(out / "general.jsonl", shuffled(read(general_text))[:GENERAL_DOCUMENTS])
 
 
