@@ -43,7 +43,7 @@ class Local(Launcher):
             yield from too_few_cores(plan.hardware, plan.world_size)
 
     def expecting(self, job: Job) -> AbstractContextManager[object]:
-        if self._external() or job.dry_run or "train" not in job.remaining_stages():
+        if self._external() or job.dry_run or not _is_to_train(job):
             return nullcontext()
         # Each takes some hundreds of MB, so don't start more than the machine is made for.
         hardware = job.plan.hardware
@@ -91,3 +91,10 @@ class Local(Launcher):
             owner = "launcher.env lists" if listed else "this machine has"
             message = f"{devices} are asked for, but {owner} {count} GPU(s)."
             yield Finding("error", "launcher.devices", message, f"launcher.devices={count}")
+
+
+def _is_to_train(job: Job) -> bool:
+    try:
+        return "train" in job.remaining_stages()
+    except Refused:  # Its status is damaged, and the check that repairs it is yet to come.
+        return False
