@@ -56,7 +56,7 @@ class Structure:
     ties: Mapping[str, str] = field(default_factory=dict)
     """Parameters that are other parameters: `{"head.weight": "embedding.weight"}`."""
     fused: Mapping[str, Fused] = field(default_factory=dict)
-    """By pattern, the `nn.Linear` modules that hold several matrices."""
+    """By pattern, the modules whose `weight` holds several matrices, or a stack of such."""
     tp: Mapping[str, Style] = field(default_factory=dict)
     """By pattern, how tensor parallelism treats modules. Without it there is no such parallelism.
 

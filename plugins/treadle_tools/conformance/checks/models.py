@@ -51,8 +51,11 @@ def declares_its_structure(bench: Bench) -> None:
         raise Fault(f"the head must be an nn.Linear with padded(vocab_size) = {rows} outputs.")
     for name, module in modules.items():
         fused = structure.match(structure.fused, name)
-        if fused and (want := sum(fused.sizes) * fused.groups) != len(module.weight):
-            raise Fault(f"'{name}' has {len(module.weight)} rows, but its Fused describes {want}.")
+        if not fused:
+            continue
+        has = module.weight.shape[-2]  # Experts have a stack of matrices.
+        if has != (want := sum(fused.sizes) * fused.groups):
+            raise Fault(f"'{name}' has {has} rows, but its Fused describes {want}.")
 
 
 def initializes_every_tensor(bench: Bench) -> None:
