@@ -185,9 +185,10 @@ def test_a_divided_run_matches_one_process(kind, degree, folders):
     expected = run(tiny.FILE, settings)
     layout = ["launcher.devices=2", "strategy=fsdp2", f"strategy.{degree}=2", "run.name=divided"]
     got = run(tiny.FILE, [*settings, *layout])
-    for name in ("train/loss", "train/grad_norm"):
+    # These weights are large, so rounding alone moves the later gradients by about 1e-5.
+    for name, within in (("train/loss", 1e-5), ("train/grad_norm", 1e-4)):
         assert len(tiny.series(got, name)) == 3
-        assert tiny.series(got, name) == pytest.approx(tiny.series(expected, name), rel=1e-5)
+        assert tiny.series(got, name) == pytest.approx(tiny.series(expected, name), rel=within)
     assert got.texts() == expected.texts()
 
 

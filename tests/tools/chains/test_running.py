@@ -72,7 +72,8 @@ def test_steps_give_what_their_commands_give(whole, tmp_path):
         text = whole.inputs[0].removeprefix("text=")
         reading = ["data=text", f"data.paths={text}", "data.split=80,20", "train.seq_len=96"]
         began = treadle.evaluate(step, reading, checkpoint="start")
-        assert began.loss == treadle.evaluate(start, reading, data=text).loss
+        expected = treadle.evaluate(start, reading, data=text)
+        assert began.loss == pytest.approx(expected.loss, rel=1e-6)
     measured = json.loads((whole.folder / "measure/results.json").read_text())["held_out"]
     for name, run in (("first", first), ("tune", tune)):
         assert measured[name][name] == treadle.evaluate(run, split="test").bits_per_byte

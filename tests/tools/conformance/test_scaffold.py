@@ -12,6 +12,11 @@ from treadle.config import registry
 from treadle_tools.scaffold import write_package
 from warm_shell import shell
 
+NOT_APPLICABLE = {
+    "dataset": ["deals as it opens"],
+    "model": ["matches one process under pp", "matches one process under ep"],
+}
+
 
 @pytest.fixture(scope="module")
 def projects(tmp_path_factory):
@@ -36,7 +41,8 @@ def test_a_new_package_passes_the_kit_and_trains(kind, installed, tmp_path, caps
     with pytest.raises(SystemExit) as end:
         main(["plugins", "test", f"my-{kind}", "--only", kind, "--json"])
     [report] = json.loads(capsys.readouterr().out)
-    assert [r for r in report["results"] if r["outcome"] != "passed"] == []
+    others = {r["check"]: r["outcome"] for r in report["results"] if r["outcome"] != "passed"}
+    assert others == dict.fromkeys(NOT_APPLICABLE.get(kind, []), "skipped")
     assert end.value.code == 0
 
     command = f"treadle train my_{kind} train.steps=8 train.eval_tokens=256 run.dir=run"

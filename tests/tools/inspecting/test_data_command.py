@@ -277,12 +277,12 @@ def test_300_sources_stay_readable(tmp_path):
     assert all(f"source{n}" in page.text for n in range(300))
 
 
-def test_the_validation_of_300_sources_is_one_short_line_and_one_table(tmp_path, capfd):
+def test_the_validation_of_300_sources_is_one_short_line_and_one_table(tmp_path):
     folder = run(str(many_sources(tmp_path)), [f"run.dir={tmp_path / 'run'}"])
     last = folder.metrics()[-1]
     losses = {key[9:]: value for key, value in last.items() if key.startswith("val/loss/")}
     worst = max(losses, key=losses.get)
-    line = [line for line in capfd.readouterr().err.splitlines() if "val/loss" in line][-1]
+    line = [line for line in folder.log(0).read_text().splitlines() if "val/loss" in line][-1]
     assert len(losses) == 300 and len(line) < 200
     assert f"val/loss {last['val/loss']:.4f}" in line
     assert f"highest {losses[worst]:.4f} ({worst})" in line
