@@ -45,19 +45,20 @@ def steps(
         train=Train(steps=200, seq_len=2048, global_batch=32),
     )
 
-    split = (80, 10, 10)
+    split = (85, 5, 10)
     asked = conf(Chat)(paths=questions, prompt=prompt, reply=reply, split=split)
     turns: dict[str, Dataset] = {"questions": asked}
-    turn_weights = {"questions": 2.0}
+    turn_weights = {"questions": 3.0}
     if chats:
         turns["chats"], turn_weights["chats"] = conf(Chat)(paths=chats, split=split), 1.0
     tune = adapt.replace(
         data=conf(Blend)(sources=turns, weights=turn_weights),
         tokenizer=None,
-        model=conf(Llama)(),
+        # The feed-forward layers alone learn as much as all the weights do, and forget less.
+        model=conf(Llama)(freeze=("embedding", "head", "qkv", "out")),
         optimizer=conf(AdamW)(lr=5e-6, weight_decay=0.0),
-        # An epoch counts the chats too. With as many as there are questions, one is enough.
-        train=Train(epochs=1 if chats else 2, seq_len=2048, global_batch=8),
+        # An epoch counts the chats too. Either way, the questions are read about 1.5 times.
+        train=Train(epochs=1 if chats else 1.5, seq_len=2048, global_batch=8),
     )
 
     return {
@@ -66,7 +67,8 @@ def steps(
         "restore": Chain.Merge(["adapt", base], weights=[0.65, 0.35], add=instruct, subtract=base),
         "tune": Chain.Train(tune, start="restore"),
         "measure": Chain.Evaluate([instruct, "tune"], held_out=["adapt", "tune"]),
-        "ship": Chain.Export("tune", format="gguf"),
+        # The file is as large as in bf16, and keeps three more bits of each tuned weight.
+        "ship": Chain.Export("tune", format="gguf", dtype="fp16"),
     }
 
 

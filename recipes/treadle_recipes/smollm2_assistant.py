@@ -20,6 +20,6 @@ chain = large.override(
     "adapt.train.seq_len=256",
     "adapt.train.global_batch=4",
     "tune.train.seq_len=512",
-    "tune.train.global_batch=2",
-    "tune.optimizer.lr=8e-5",
+    "tune.train.global_batch=1",
+    "tune.optimizer.lr=2e-4",
 )

@@ -45,8 +45,14 @@ def compare_replies(ask, tokenizer, model, questions):
         inputs = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"
         )
-        output = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)
-        expected = output[0, inputs["input_ids"].shape[1] :].tolist()
+        output = model.generate(
+            **inputs,
+            max_new_tokens=TOKENS,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        expected = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
         prompt = ask("apply-template", messages=messages)["prompt"]
         answer = ask(
             "completion", prompt=prompt, n_predict=MOST_TOKENS, temperature=0, return_tokens=True
@@ -54,6 +60,12 @@ def compare_replies(ask, tokenizer, model, questions):
         same += answer["tokens"][:TOKENS] == expected
         ended += answer["stop_type"] == "eos"
         print(f"  {question!r} -> {answer['content'][:200]!r} ({answer['stop_type']})")
+        for ours, theirs, [logits] in zip(answer["tokens"], expected, output.logits, strict=False):
+            if ours != theirs:
+                print(
+                    f"    It parts where two logits are {logits[theirs] - logits[ours]:.4f} apart"
+                )
+                break
     print(f"{same} of {len(questions)} replies have the same first {TOKENS} tokens")
     print(f"{ended} of {len(questions)} end their turn within {MOST_TOKENS} tokens")
 
