@@ -11,7 +11,7 @@ import pytest
 
 import faulty
 import tiny
-from treadle import Config, Failed, Job, RunFolder, Samples, Train, conf
+from treadle import Config, Failed, Plan, RunFolder, Samples, Train, conf
 from treadle.testing import run
 from treadle_plugins.callbacks import Checkpoint
 from treadle_plugins.callbacks.spike_detector import SpikeDetector
@@ -127,9 +127,8 @@ def test_without_it_a_run_warns_and_keeps_a_healthy_checkpoint():
 
 
 def test_the_healthy_checkpoint_is_kept_until_the_loss_is_back_where_it_was():
-    ctx = SimpleNamespace(
-        is_main=False, plan=Job(Config.resolve(tiny.FILE, ["train.steps=29"])).plan
-    )
+    plan = Plan.of(Config.resolve(tiny.FILE, ["train.steps=29"]))
+    ctx = SimpleNamespace(is_main=False, plan=plan)
     # The noise is so wide that the detector no longer calls 5.0 high.
     losses = [3.2, 3.6] * 10 + [12.0] * 5 + [5.0, 12.0, 5.0, 3.5]
     state, needed = Checkpoint().state_dict(), []
