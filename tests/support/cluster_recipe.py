@@ -80,7 +80,9 @@ class Mishaps(Callback):
             switch("paused").touch()
             while not signals.received():
                 time.sleep(0.05)
-        if ctx.step == 5 and not ctx.is_main and switch("crash").exists():
+        # One rank only: several would race to remove the switch.
+        is_last = ctx.rank == ctx.plan.world_size - 1
+        if ctx.step == 5 and is_last and switch("crash").exists():
             switch("crash").unlink()
             raise RuntimeError("a cosmic ray")
 
