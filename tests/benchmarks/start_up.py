@@ -2,10 +2,13 @@
 
 python tests/benchmarks/start_up.py .venv/bin/treadle OTHER/bin/treadle [-- RECIPE OVERRIDE...]
 
-Each has a cache of its own. Its first run, which tokenizes and compiles, is the cold one.
+Each has caches of its own. Its first run finds them empty. After that the tokens are there, and runs
+with a cold and a warm compile cache take turns.
 """
 
+import collections
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,9 +20,14 @@ ROUNDS = 3
 SHORT = ["train.steps=1", "train.eval_tokens=1024"]
 
 
-def seconds_to_first_step(program, recipe, cache, run):
+def seconds_to_first_step(program, recipe, cache, compiled, run):
     command = [program, "train", *recipe, *SHORT, f"run.dir={run}"]
-    environment = os.environ | {"TREADLE_CACHE": str(cache), "WANDB_MODE": "offline"}
+    environment = os.environ | {
+        "TREADLE_CACHE": str(cache),
+        "TORCHINDUCTOR_CACHE_DIR": str(compiled),
+        "TRITON_CACHE_DIR": str(compiled / "triton"),
+        "WANDB_MODE": "offline",
+    }
     start, seconds = time.perf_counter(), None
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -34,16 +42,19 @@ def seconds_to_first_step(program, recipe, cache, run):
 def main(words):
     cut = words.index("--") if "--" in words else len(words)
     programs, recipe = words[:cut], words[cut + 1 :] or ["quickstart"]
-    times = {program: [] for program in programs}
+    times = {program: collections.defaultdict(list) for program in programs}
     with tempfile.TemporaryDirectory() as scratch:
-        for turn in range(1 + ROUNDS):
+        for kind in ["empty", *["cold", "warm"] * ROUNDS]:
             for number, program in enumerate(programs):
                 own = Path(scratch, str(number))
-                times[program].append(
-                    seconds_to_first_step(program, recipe, own / "cache", own / str(turn))
-                )
-    for program, (cold, *warm) in times.items():
-        print(f"{program}: cold {cold:.1f} s, warm {statistics.median(warm):.1f} s")
+                if kind == "cold":
+                    shutil.rmtree(own / "compiled", ignore_errors=True)
+                folders = (own / "cache", own / "compiled", own / "run")
+                times[program][kind].append(seconds_to_first_step(program, recipe, *folders))
+                shutil.rmtree(own / "run")
+    for program, kinds in times.items():
+        medians = (f"{kind} {statistics.median(each):.1f} s" for kind, each in kinds.items())
+        print(f"{program}: {', '.join(medians)}")
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ def fork_ranks():
     from treadle_plugins.launchers import processes
 
     processes._start = _Rank
-    processes.start_early = lambda job: contextlib.nullcontext()
+    processes.start_early = lambda job, ranks: contextlib.nullcontext()
 
 
 class _Rank:

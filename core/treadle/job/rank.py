@@ -32,8 +32,8 @@ def run_rank(folder: RunFolder) -> int:
             config = folder.config()
             tools.starting.set_up_process(folder, config.cache)
             plan = Plan.open(folder, config)
+            tools.starting.import_for_training()
             configure_torch(plan)
-            tools.starting.import_fabric()
             return _train(plan, folder, reporter, cleanup)
         except BaseException as error:  # A callback's `sys.exit(0)` is no success either.
             return reporter.failed(_explained(error, plan))

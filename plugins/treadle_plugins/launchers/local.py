@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from treadle import Finding, Hardware, Job, Launcher, Plan, Refused
-from treadle_plugins.launchers import platforms, processes
+from treadle_plugins.launchers import platforms, processes, standby
 from treadle_plugins.launchers.attempts import run_stages
 from treadle_plugins.launchers.external import External, too_few_cores
 from treadle_plugins.launchers.processes import Outcome, run_ranks
@@ -45,10 +45,11 @@ class Local(Launcher):
     def expecting(self, job: Job) -> AbstractContextManager[object]:
         if self._external() or job.dry_run or not _is_to_train(job):
             return nullcontext()
+        gpus = standby.likely_gpus()
+        ranks = (gpus or 1) if self.devices == "auto" else self.devices
         # Each takes some hundreds of MB, so don't start more than the machine is made for.
-        hardware = job.plan.hardware
-        most = hardware.count if hardware.kind == "cuda" else Hardware.host_cores()
-        return processes.start_early(job) if job.plan.world_size <= most else nullcontext()
+        fits = ranks <= (gpus or Hardware.host_cores())
+        return processes.start_early(job, ranks) if fits else nullcontext()
 
     def launch(self, job: Job) -> int:
         if external := self._external():

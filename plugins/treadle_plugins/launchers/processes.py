@@ -65,9 +65,8 @@ def run_ranks(
         return run_processes(command, _of_local_ranks(ranks, shared), job)
 
 
-def start_early(job: Job) -> AbstractContextManager[None]:
-    """Start the processes that `run_ranks` will be asked for, and hold them until it is."""
-    ranks = job.plan.world_size
+def start_early(job: Job, ranks: int) -> AbstractContextManager[None]:
+    """Start the processes that `run_ranks` is likely to be asked for, and hold them until it is."""
     inherited = {**_threads(ranks), **os.environ}
     additions = _of_local_ranks(ranks, job.environment())
     return standby.standing_by(job, [inherited | own for own in additions])
@@ -99,6 +98,7 @@ def run_processes(
             with watch.starting() as tie:
                 for own in environments:
                     children[int(own["RANK"])] = _start(command, {**shared, **own, **tie})
+            standby.dismiss(command)
             failed, codes, frozen = _wait(children, watch, job, abandon)
         finally:
             for child in children.values():

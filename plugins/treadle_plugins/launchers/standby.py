@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 from treadle import Job, Supervisor
+
+_DEVICES = Path("/dev")
 
 _Key: TypeAlias = tuple[tuple[str, ...], str, str]
 
@@ -32,10 +36,26 @@ def standing_by(job: Job, environments: Sequence[Mapping[str, str]]) -> Iterator
                 _waiting[_key(command, own)] = (process, own)
         yield
     finally:
-        for environment in environments:
-            if left := _waiting.pop(_key(command, environment), None):
-                left[0].kill()
-                left[0].communicate()
+        dismiss(command)
+
+
+def likely_gpus() -> int:
+    """How many GPUs torch will see, without the seconds that it takes to import.
+
+    A wrong guess only wastes the early start: ranks of another world size are never released.
+    """
+    present = len(list(_DEVICES.glob("nvidia[0-9]*")))
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, sum(name not in ("", "-1") for name in listed.split(",")))
+
+
+def dismiss(command: Sequence[str]) -> None:
+    """Kill the processes that still wait to run `command`."""
+    for key in [key for key in _waiting if key[0] == tuple(command)]:
+        process, _ = _waiting.pop(key)
+        process.kill()
+        process.communicate()
 
 
 def release(command: Sequence[str], wanted: Mapping[str, str]) -> subprocess.Popen[bytes] | None:

@@ -1,21 +1,14 @@
 """A rank's process that was started early, to import while its launcher checks and prepares."""
 
 import contextlib
-import importlib
 import json
 import os
 import sys
 from pathlib import Path
 
 from treadle.store.folder import RunFolder
-from treadle_tools.starting.fabric import import_fabric
+from treadle_tools.starting.imports import import_for_training
 from treadle_tools.starting.variables import set_up_process
-
-_SLOW_IMPORTS = (
-    "treadle.loop.trainer",
-    "treadle_tools.preflight.entry",
-    "zarr",
-)
 
 
 def stand_by_if_asked(folder: RunFolder) -> None:
@@ -24,9 +17,7 @@ def stand_by_if_asked(folder: RunFolder) -> None:
         return
     set_up_process(folder, Path(cache))
     with contextlib.suppress(Exception):  # The rank imports them again, and then says why it can't.
-        import_fabric()
-        for module in _SLOW_IMPORTS:
-            importlib.import_module(module)
+        import_for_training()
     if not (release := sys.stdin.readline()):
         sys.exit(0)
     os.environ.update(json.loads(release))

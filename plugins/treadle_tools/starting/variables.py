@@ -18,6 +18,9 @@ def set_up_process(folder: RunFolder, cache: Path) -> None:
     _allow_many_files()
     flight_recorder.switch_on(folder.logs)
     _place_compiled_code(cache / "compiled")
+    # Huge pages for large tensors on the host, which are otherwise slow to touch the first time.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # The newer name, which the older would hide.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 

@@ -1,5 +1,6 @@
 """Ranks' processes start while the launcher still checks, and do nothing until it is done."""
 
+import signal
 import subprocess
 import sys
 
@@ -40,19 +41,51 @@ def test_a_refusal_leaves_no_process_and_no_folder(tmp_path):
 
 def test_one_that_died_while_it_waited_is_not_used():
     job = Job(Config.resolve(tiny.FILE))
-    with processes.start_early(job):
+    with processes.start_early(job, 1):
         [(process, environment)] = standby._waiting.values()
         process.kill()
         process.wait()
         assert standby.release(job.command("train"), environment) is None
 
 
+@pytest.mark.parametrize(
+    ("present", "listed", "count"),
+    [(0, None, 0), (0, "0,1", 0), (4, None, 4), (4, "2,3", 2), (4, "", 0), (4, "-1", 0)],
+)
+def test_gpus_are_counted_without_torch(tmp_path, monkeypatch, present, listed, count):
+    for name in ("nvidiactl", "nvidia-uvm", *(f"nvidia{n}" for n in range(present))):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(standby, "_DEVICES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if listed is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert standby.likely_gpus() == count
+
+
+def test_those_of_a_wrong_guess_are_gone_once_the_ranks_start(tmp_path, monkeypatch):
+    waiting, ended, wait = [], [], processes._wait
+
+    def watched(children, *rest):
+        ended.extend(process.returncode for process in waiting)
+        return wait(children, *rest)
+
+    job = Job(Config.resolve(tiny.FILE, ["train.steps=2", f"run.dir={tmp_path / 'run'}"]))
+    monkeypatch.setattr(processes, "_wait", watched)
+    with processes.start_early(job, 2):
+        waiting.extend(process for process, _ in standby._waiting.values())
+        assert job.plan.launcher.launch(job) == 0
+    assert ended == [-signal.SIGKILL] * 2 and job.folder.state() == "done"
+
+
 IMPORTS = """
 import sys
 from treadle import Job
 from treadle.config.resolved import Config
-from treadle_tools.starting.entry import import_fabric
-Job(Config.resolve("quickstart")).check()
+from treadle_tools.starting.fabric import import_fabric
+job = Job(Config.resolve("quickstart"))
+with job.plan.launcher.expecting(job):
+    assert "torch" not in sys.modules
+job.check()
 assert "torch._dynamo" not in sys.modules
 import_fabric()
 assert not {"lightning.pytorch", "torchmetrics", "transformers"} & sys.modules.keys()
