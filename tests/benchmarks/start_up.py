@@ -2,7 +2,7 @@
 
 python tests/benchmarks/start_up.py .venv/bin/treadle OTHER/bin/treadle [-- RECIPE OVERRIDE...]
 
-Each has caches of its own. Its first run finds them empty. After that the tokens are there, and runs
+Each has its own caches. Its first run finds them empty. After that the tokens are there, and runs
 with a cold and a warm compile cache take turns.
 """
 

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import struct
+import sys
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -127,6 +128,9 @@ class CheckpointWriter:
                 self._lease.check()
                 file.write(part)
                 digest.update(part)
+                if sys.platform == "linux" and len(part) >= 1 << 20:
+                    # The disk starts at once, and the page cache keeps the tokens instead of this.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             file.flush()
             os.fsync(file.fileno())
             return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}

@@ -1,0 +1,57 @@
+"""Seconds to draw, save and reload a large model, for several installations by turns.
+
+python tests/benchmarks/load_and_save.py .venv/bin/treadle OTHER/bin/treadle [-- OVERRIDE...]
+
+The model is that of timed_weights.py, without Llama's large vocabulary. A save ends when it is on
+the disk and committed. To reload is to verify that checkpoint and start a child run from its
+weights and optimizer, with none of it in the page cache. TMPDIR chooses the disk.
+"""
+
+import collections
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROUNDS = 3
+RECIPE = Path(__file__).with_name("timed_weights.py")
+
+
+def timed(program, *overrides):
+    done = subprocess.run([program, "train", RECIPE, *overrides], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return {what: float(s) for what, s in re.findall(r"^timed (\w+) (\S+)", done.stdout, re.M)}
+
+
+def one_turn(program, overrides, scratch):
+    overrides = [*overrides, f"run.cache={scratch}/cache"]
+    first = timed(program, *overrides, f"run.dir={scratch}/first")
+    for path in Path(scratch).rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    child = [f"run.parent={scratch}/first", "train.steps=2"]
+    child += ["callbacks.checkpoint=null", f"run.dir={scratch}/child"]
+    second = timed(program, *overrides, *child)
+    return {"draw": first["load"], "save": first["save"], "reload": second["load"]}
+
+
+def main(words):
+    cut = words.index("--") if "--" in words else len(words)
+    times = {program: collections.defaultdict(list) for program in words[:cut]}
+    for _ in range(ROUNDS):
+        for program, kinds in times.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                found = one_turn(program, words[cut + 1 :], scratch)
+            print(program, {kind: round(seconds, 1) for kind, seconds in found.items()}, flush=True)
+            for kind, seconds in found.items():
+                kinds[kind].append(seconds)
+    for program, kinds in times.items():
+        medians = (f"{kind} {statistics.median(each):.1f} s" for kind, each in kinds.items())
+        print(f"{program}: {', '.join(medians)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
