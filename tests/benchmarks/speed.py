@@ -24,6 +24,7 @@ from shapes import SHAPES
 HERE = Path(__file__).parent
 FP8 = "train.precision=fp8"
 FP8_HEAD = [FP8, "train.fp8_head=true"]
+LEAN = "optimizer=lean_adamw"
 FSDP = "strategy={_target_:turns.FSDP2InTurn}"
 
 Run = namedtuple("Run", "shape micro_batch arguments against", defaults=[(), None])
@@ -63,7 +64,9 @@ OTHERS = {
     "llama-1b fsdp saving": Run(
         "llama-1b", 16, [FSDP, "+callbacks.save={_target_:treadle_recipe.SaveOnce}"]
     ),
-    "llama-8b lean": Run("llama-8b", 2, ["optimizer=lean_adamw"]),
+    "llama-8b lean": Run("llama-8b", 2, [LEAN]),
+    "llama-8b long steps": Run("llama-8b-long-steps", 2, [LEAN]),
+    "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 2, [LEAN, *FP8_HEAD]),
     "moe-6l at 8": Run("moe-6l", 8, [], "moe-6l peer"),
 }
 # A waiting run holds a little of the card, and the largest runs need nearly all of it.
