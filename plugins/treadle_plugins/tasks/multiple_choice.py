@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,7 @@ class MultipleChoice(FewShot[_Item]):
     choices: str = "choices"
     """The field with the list of choices. A CSV cell holds it as JSON."""
     answer: str = "answer"
-    """The field with the index of the right choice, counted from 0."""
+    """The field with the right choice's index, counted from 0, or its letter."""
 
     _advice = "Name the columns with task.context=NAME task.choices=NAME task.answer=NAME."
 
@@ -84,7 +85,7 @@ class MultipleChoice(FewShot[_Item]):
     def _parse(self, row: Record) -> Iterator[_Item]:
         context = as_text(value_in(row, self.context, "context"), "the context")
         choices = _choices(value_in(row, self.choices, "choices"))
-        answer = _index(value_in(row, self.answer, "answer"), len(choices))
+        answer = _index(value_in(row, self.answer, "answer"), choices)
         solution = f" {choices[answer]}"
         yield _Item(
             where=row.where(), context=context, solution=solution, choices=choices, answer=answer
@@ -107,10 +108,16 @@ def _choices(value: Any) -> list[str]:
     return choices
 
 
-def _index(value: Any, count: int) -> int:
+def _index(value: Any, choices: Sequence[str]) -> int:
     """A table's cells are text, and a spreadsheet may write 2 as 2.0."""
+    count, written = len(choices), str(value).strip().upper()
     spellings = {text: index for index in range(count) for text in (f"{index}", f"{index}.0")}
-    if (index := spellings.get(str(value).strip())) is None:
+    letters = {letter: index for index, letter in enumerate(string.ascii_uppercase[:count])}
+    advice = f"Write a number from 0 to {count - 1}"
+    if (index := (spellings | letters).get(written)) is None:
         fault = f"the answer {value!r:.40} is not the index of one of the {count} choices"
-        raise BadRow(fault, f"Write a number from 0 to {count - 1}")
+        raise BadRow(fault, f"{advice}, or a letter from A to {max(letters)}")
+    others = [choice.strip().upper() for place, choice in enumerate(choices) if place != index]
+    if written in letters and written in others:
+        raise BadRow(f"the answer {value!r} is one choice's letter and another's text", advice)
     return index

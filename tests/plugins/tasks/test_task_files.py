@@ -35,13 +35,21 @@ def test_the_fields_decide_the_kind(row, kind, tmp_path):
     assert type(loaded(chats.write(tmp_path / "a.jsonl", [row]))) is kind
 
 
+def test_an_answer_is_an_index_or_a_letter(tmp_path):
+    rows = [GOOD | {"answer": answer} for answer in (0, "A", "1.0", " b")]
+    rows.append(GOOD | {"choices": ["A", "B"], "answer": "B"})
+    items = loaded(chats.write(tmp_path / "quiz.jsonl", rows))._items
+    assert [item.answer for item in items] == [0, 0, 1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"answer": 2}, "not the index of one of the 2 choices"),
         ({"answer": -1}, "not the index"),
         ({"answer": True}, "not the index"),
-        ({"answer": "A"}, "a number from 0 to 1"),
+        ({"answer": "C"}, "a number from 0 to 1, or a letter from A to B"),
+        ({"choices": ["b", "a"], "answer": "A"}, "one choice's letter and another's text"),
         ({"answer": None}, "'answer' is blank"),
         ({"choices": ["4"]}, "two or more"),
         ({"choices": "4, 5"}, "no list"),
