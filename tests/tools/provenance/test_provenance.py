@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import shutil
@@ -5,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 from commands_here import treadle
 from forked import finish
@@ -99,7 +99,7 @@ def test_the_manifest_has_git_and_resumes_but_no_secret(recipe, monkeypatch, cap
     assert found["git"]["commit"] == git(recipe.parent, "rev-parse", "HEAD")
     assert found["git"]["dirty"] and "+# An edit" in found["git"]["diff"]
     assert found["plugins"]["model"]["version"] == found["versions"]["treadle"]
-    assert found["versions"]["torch"] == torch.__version__
+    assert found["versions"]["torch"] == importlib.metadata.version("torch")
     assert set(found["fingerprints"]) == {"data", "tokenizer"}
     assert "hush-hush" not in json.dumps(found)
 
