@@ -48,7 +48,9 @@ def soak(home, server, url, kills, seed, ranks, say=lambda _: None):
         moment = chance.choices(["upload", "step", "fetch"], [45, 40, 15 if before else 0])[0]
         moment = "upload" if kill == 0 else moment
         # The pause keeps the run from finishing, however late a busy machine makes a kill.
-        with run.start(*settings, *fault("pause", 12 * (kill + 1))) as command:
+        # It comes before its own step's save.
+        pause = 12 * (kill + 1)
+        with run.start(*settings, *fault("pause", pause)) as command:
             if moment == "fetch":
                 command.until(lambda: any(run.path.glob(".fetching/*")) or run.exists(), poll=0.002)
             else:
@@ -56,14 +58,15 @@ def soak(home, server, url, kills, seed, ranks, say=lambda _: None):
                 if moment == "step" or torn_before:
                     command.until(lambda since=before: newest() > since, poll=0.1)
                 if moment == "upload":
-                    last = 12 * (kill + 1)
-                    command.until(lambda end=last: half_uploaded() or newest() == end, poll=0.02)
+                    # Every upload may fall between two looks. Then the kill follows the last one.
+                    command.until(lambda last=pause - 2: half_uploaded() or newest() == last)
                 else:
                     time.sleep(chance.random() * 0.2)
             children = command.children()
             command.signal_all(signal.SIGKILL)
             command.wait()
             forked.until(lambda ranks=children: all(map(forked.is_gone, ranks)), "the ranks to end")
+        server.settle()
         if moment == "fetch":
             when = "during a fetch" if (run.path / ".fetching").exists() else "just after a fetch"
         else:

@@ -105,6 +105,15 @@ class Server:
             return True
         return False
 
+    def settle(self):
+        """Wait for the last requests of killed clients, which may still take effect."""
+
+        def is_idle():
+            sockets = psutil.Process(self.process.pid).net_connections()
+            return not any(s.status == "CLOSE_WAIT" and s.laddr.port == self.port for s in sockets)
+
+        forked.until(is_idle, "SeaweedFS to finish its requests")
+
     def names(self, url):
         """Of the files under `url`, relative to it."""
         root = url.removeprefix("s3://")
