@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -12,6 +13,13 @@ os.environ.pop("COLUMNS", None)
 def _cache(tmp_path_factory):
     os.environ["TREADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TREADLE_RUNS"] = str(tmp_path_factory.mktemp("runs"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """What a test draws must not depend on the tests that its worker ran before."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

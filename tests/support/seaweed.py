@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 import forked
+import ports
 
 MISSING = "needs SeaweedFS's `weed` on the PATH (see .ci/run) and the s3 extra"
 KEY, SECRET = "made-up-key", "made-up-s3-secret-7c1f"
@@ -21,14 +22,6 @@ def is_installed():
     import importlib.util
 
     return bool(shutil.which("weed") and importlib.util.find_spec("s3fs"))
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
 
 
 def client_environment(port):
@@ -52,7 +45,8 @@ class Server:
         self._home = Path(home)
         services = ("s3", "master", "volume", "filer")
         parts = [f"{service}.port{grpc}" for service in services for grpc in ("", ".grpc")]
-        self._ports = dict(zip(parts, free_ports(len(parts)), strict=True))
+        self._held = contextlib.ExitStack()
+        self._ports = {part: self._held.enter_context(ports.reserved()) for part in parts}
         self.port = self._ports["s3.port"]
         self.environment = client_environment(self.port)
 
@@ -94,6 +88,7 @@ class Server:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
+        self._held.close()
 
     def _is_ready(self):
         assert self.process.poll() is None, (self._home / "log").read_text()

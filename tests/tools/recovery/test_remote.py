@@ -9,6 +9,7 @@ from tests.benchmarks.remote_soak import soak
 
 import faulty
 import forked
+import ports
 import seaweed
 import tiny
 from commands_here import treadle
@@ -21,6 +22,12 @@ EVERY = "callbacks.checkpoint.every=2"
 @pytest.fixture
 def run(tmp_path):
     return Subject(tmp_path / "disk" / "run")
+
+
+@pytest.fixture
+def dead_port():
+    with ports.reserved() as port:
+        yield port
 
 
 @pytest.fixture(scope="module")
@@ -105,12 +112,11 @@ def test_wrong_credentials_are_refused_before_training(s3, url, run, monkeypatch
 
 
 def test_training_outlasts_an_outage_but_is_no_success_until_it_is_uploaded(
-    s3, url, run, tmp_path, monkeypatch
+    s3, url, run, tmp_path, dead_port
 ):
     remote = f"run.remote={url}"
     run.stop_at(3, remote)
-    # A port of our own on which nothing listens.
-    outage = seaweed.client_environment(seaweed.free_ports(1)[0]) | {"TREADLE_REMOTE_SECONDS": "0"}
+    outage = seaweed.client_environment(dead_port) | {"TREADLE_REMOTE_SECONDS": "0"}
     output = run.train(remote, expect=1, environment=outage).output
     assert "the same command completes the upload" in output
     assert (run.saved()[-1], run.state(), s3.steps(url)) == (12, "failed", [3])
