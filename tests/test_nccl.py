@@ -26,6 +26,7 @@ DEFAULT = [tiny.FILE, *SHAPE, "train.eval_tokens=0"]
 LAYOUTS = {
     "ddp": (2, ["strategy=ddp"]),
     "fsdp2": (2, ["strategy=fsdp2"]),
+    "summed-once": (2, ["strategy.reshard=false", "strategy.sum_once=true", "train.micro_batch=2"]),
     "hsdp": (4, ["strategy.replicas=2"]),
     "tp": (2, ["strategy=tp"]),
     "fsdp2-tp": (4, ["strategy.tp=2"]),

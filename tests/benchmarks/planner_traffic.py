@@ -19,6 +19,7 @@ MOE = f"model=llama_moe {LLAMA} model.experts=8 model.active=2 model.expert_ffn=
 CASES = {
     "ddp": f"{LLAMA} strategy=ddp",
     "fsdp2": f"{LLAMA} strategy=fsdp2 train.precision=bf16",
+    "fsdp2-once": f"{LLAMA} train.precision=bf16 strategy.reshard=false strategy.sum_once=true",
     "hsdp": f"{LLAMA} strategy.replicas=2 strategy.reshard=false",
     "lora": f"{LLAMA} strategy.tp=2 model.adapter=lora",
     "tp": f"{LLAMA} strategy=tp train.recompute=full",

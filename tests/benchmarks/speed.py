@@ -26,6 +26,7 @@ FP8 = "train.precision=fp8"
 FP8_HEAD = [FP8, "train.fp8_head=true"]
 LEAN = "optimizer=lean_adamw"
 FSDP = "strategy={_target_:turns.FSDP2InTurn}"
+FSDP_ONCE = [FSDP, "strategy.reshard=false", "strategy.sum_once=true"]
 
 Run = namedtuple("Run", "shape micro_batch arguments against", defaults=[(), None])
 """A run whose name ends in `peer` is peers.py's. `against` names the run to compare it with."""
@@ -43,12 +44,14 @@ COMPARED = {
     "llama-1b fp8 peer": Run("llama-1b", 16, ["--fp8"]),
     "llama-1b fp8 head": Run("llama-1b", 16, FP8_HEAD, "llama-1b fp8 peer"),
     "llama-1b fsdp": Run("llama-1b", 16, [FSDP], "llama-1b"),
+    "llama-1b fsdp once": Run("llama-1b", 16, FSDP_ONCE, "llama-1b"),
     "llama-8b-8l": Run("llama-8b-8l", 2, [], "llama-8b-8l peer"),
     "llama-8b-8l peer": Run("llama-8b-8l", 2),
     "llama-8b-8l fp8": Run("llama-8b-8l", 2, [FP8], "llama-8b-8l fp8 peer"),
     "llama-8b-8l fp8 peer": Run("llama-8b-8l", 2, ["--fp8"]),
     "llama-8b-8l fp8 head": Run("llama-8b-8l", 2, FP8_HEAD, "llama-8b-8l fp8 peer"),
     "llama-8b-8l fsdp": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
+    "llama-8b-8l fsdp once": Run("llama-8b-8l", 2, FSDP_ONCE, "llama-8b-8l"),
     "moe-6l": Run("moe-6l", 4, [], "moe-6l peer"),
     "moe-6l peer": Run("moe-6l", 4),
 }

@@ -31,6 +31,14 @@ LAYOUTS = {
         "strategy.pp=2 strategy.interleave=2 strategy.ep=2 train.recompute=full",
     ),
     "ep2-replicas": (4, "strategy.ep=2 strategy.replicas=2 train.recompute=selective"),
+    "pp2-ep2-summed-once": (
+        4,
+        "strategy.pp=2 strategy.interleave=2 strategy.ep=2 strategy.sum_once=true",
+    ),
+    "ep2-fsdp2-summed-once": (
+        4,
+        "strategy.ep=2 strategy.reshard=false strategy.sum_once=true train.micro_batch=1",
+    ),
     "ep4-tp2": (4, "strategy.ep=4 strategy.tp=2 strategy.reshard=false"),
 }
 REQUIRED = list(LAYOUTS)[:7]

@@ -40,7 +40,9 @@ class Layout:
     gathers: bool = False
     """Whether each block's weights are gathered when it runs, as FSDP does."""
     keeps_gathered: bool = False
-    """Whether they then stay gathered until the block's backward pass."""
+    """Whether they then stay gathered until the step's last backward pass."""
+    keeps_gradients: bool = False
+    """Whether their gradients stay whole until then, and so are summed over ranks once."""
     offload: bool = False
     """Whether master weights, gradients and optimizer state live in host memory."""
 

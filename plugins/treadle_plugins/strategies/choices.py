@@ -62,6 +62,7 @@ def _sharded(plan: Plan) -> Iterator[FSDP2]:
                 yield strategy
                 if is_sharded:
                     yield dataclasses.replace(strategy, reshard=False)
+                    yield dataclasses.replace(strategy, reshard=False, sum_once=True)
 
 
 def _divisors(number: int) -> list[int]:

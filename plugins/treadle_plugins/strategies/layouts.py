@@ -111,6 +111,9 @@ class FSDP2(_OnMesh):
     """Keep master weights, gradients and optimizer state in host memory. Much slower."""
     reshard: bool = True
     """Free each block's gathered weights after its forward pass. False is faster, and larger."""
+    sum_once: bool = False
+    """Keep whole gradients through a step, and sum them over ranks once instead of after each
+    micro-batch. It sends less, and takes 4 bytes more for each weight that a rank runs."""
     pp: Degree = 1
     """Ranks that divide the blocks, as a pipeline. A step needs at least as many micro-batches."""
     interleave: Degree = 1
@@ -137,6 +140,7 @@ class FSDP2(_OnMesh):
             gathers=True,
             offload=self.offload,
             keeps_gathered=not self.reshard,
+            keeps_gradients=self.sum_once,
         )
         if plan.world_size % needed:
             raise Refused(
@@ -162,6 +166,7 @@ class FSDP2(_OnMesh):
             ep=self.ep,
             gathers=gathers,
             keeps_gathered=gathers and not self.reshard,
+            keeps_gradients=gathers and self.sum_once,
         )
 
     def _dividing(self, plan: Plan, layout: Layout, needed: int) -> str:

@@ -68,7 +68,7 @@ class ShardedEngine(MeshEngine):
             )
             if module in experts and self.plan.train.recompute == "selective":
                 hide_hooks_from_selection(module)
-        _reduce_unused_parameters(self._modules)
+        _reduce_unused_parameters(self._modules, layout.keeps_gradients)
         self._sharded: dict[str, Any] = {
             name: slot.tensor for name, slot in slots.items() if name not in unsharded
         }
@@ -111,6 +111,7 @@ class ShardedEngine(MeshEngine):
         return self.mesh.state.size * self.mesh.replica.size  # FSDP2 averages; a sum is wanted.
 
     def before_backward(self, root: Any, last: bool) -> None:
+        root.set_requires_gradient_sync(last or not self.plan.layout.keeps_gradients)
         root.set_requires_all_reduce(last)
         # Weights that stay gathered through a pass don't change before the step's last one.
         root.set_reshard_after_backward(last, recurse=self.plan.layout.keeps_gathered)
@@ -124,18 +125,21 @@ class ShardedEngine(MeshEngine):
         super().after_passes()
 
 
-def _reduce_unused_parameters(modules: list[Any]) -> None:
+def _reduce_unused_parameters(modules: list[Any], keeps_gradients: bool) -> None:
     """Ranks must reduce the same parameters, even an expert that only some of them used."""
-    if hasattr(modules[-1], "set_reduce_scatter_unused_params"):
+    # torch 2.11 has no such switch. Its zeros are bf16, and don't go with fp32 sums that were kept.
+    if hasattr(modules[-1], "set_reduce_scatter_unused_params") and not keeps_gradients:
         for module in modules:
             module.set_reduce_scatter_unused_params(True, recurse=False)
         return
-    for module in modules:  # torch 2.11 has no such switch.
+    for module in modules:
         if group := module._get_fsdp_state()._fsdp_param_group:
             group.post_backward = partial(_after_zeros, group, group.post_backward)
 
 
 def _after_zeros(group: Any, post_backward: Any, *arguments: Any) -> None:
+    if not all(hasattr(parameter, "_unsharded_param") for parameter in group.fsdp_params):
+        return  # It has never run. Told to keep its gradients, FSDP2 would fail to find them.
     if group.is_unsharded:
         for parameter in group.fsdp_params:
             whole = parameter.unsharded_param

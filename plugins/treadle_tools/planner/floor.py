@@ -1,7 +1,7 @@
 """A lower bound on a layout's memory. It spares the slow estimate for most that can't fit.
 
-It counts only the blocks on the first rank of a pipeline: their state, their gathered weights if
-those stay, and the activations of as many micro-batches as the pipeline has ranks.
+It counts only the blocks on the first rank of a pipeline: their state, their gathered weights and
+whole gradients if those stay, and the activations of as many micro-batches as it has ranks.
 """
 
 from treadle.plan.plan import Plan
@@ -36,4 +36,7 @@ class MemoryFloor:
         values = saved * layout.stages * step.tokens / (layout.cp * layout.tp)
         if layout.keeps_gathered:
             values += trained / max(layout.tp, layout.ep)
+        if layout.keeps_gradients and step.passes > 1:  # They stand in for the sharded ones.
+            whole = trained * 4 / max(layout.tp, layout.ep)
+            state += max(0, whole - trained * 4 / (layout.shards * layout.cp * layout.tp))
         return state + values * self._value_bytes

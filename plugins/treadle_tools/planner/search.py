@@ -114,6 +114,7 @@ def _row(candidate: Candidate, memory: int) -> dict[str, Any]:
     return {
         "layout": str(step.layout),
         "keeps_gathered": step.layout.keeps_gathered,
+        "keeps_gradients": step.layout.keeps_gradients,
         "micro_batch": size,
         "recompute": step.recompute,
         "memory": memory,

@@ -29,8 +29,9 @@ def lines(planned: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _cells(row: Mapping[str, Any]) -> tuple[str, ...]:
+    kept = ", no reshard" * row["keeps_gathered"] + ", sum once" * row["keeps_gradients"]
     return (
-        row["layout"] + (", no reshard" if row["keeps_gathered"] else ""),
+        row["layout"] + kept,
         str(row["micro_batch"]),
         row["recompute"],
         size(row["memory"]),

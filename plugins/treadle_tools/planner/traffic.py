@@ -93,7 +93,8 @@ def _of_state(
 ) -> Iterator[Flow]:
     """For weights that are cut in `cuts` pieces, each of which `shards` ranks then share."""
     replicas, gradients = step.layout.replicas, weights.trained / cuts * _FP32
-    moved = gathers * weights.gathered / cuts + step.passes * gradients
+    sums = 1 if step.layout.keeps_gradients else step.passes
+    moved = gathers * weights.gathered / cuts + sums * gradients
     yield Flow("shards", _others(shards) * moved, shards, stride)
     yield Flow("replicas", 2 * _others(replicas) * gradients / shards, replicas, shards * stride)
 

@@ -71,7 +71,7 @@ def _estimate(plan: Plan, part: Part, micro_batch: int) -> Memory:
     saved_frozen = 0 if plan.unsaved else _frozen_bytes(plan.network, plan)
     return Memory(
         weights=int(_weights(plan, part) + _frozen_models(plan)),
-        gradients=int(_gradients(plan, part)),
+        gradients=int(_gradients(plan, part, micro_batch)),
         optimizer=int(_trained_here(plan, part) * plan.optimizer.state_bytes),
         activations=int(kept + _frozen_states(plan)),
         workspace=int(max(loss, backward, _frozen_pass(plan, tokens))),
@@ -170,12 +170,15 @@ def _frozen_pass(plan: Plan, tokens: float) -> float:
     return max(needs)
 
 
-def _gradients(plan: Plan, part: Part) -> float:
+def _gradients(plan: Plan, part: Part, micro_batch: int) -> float:
     """The stored gradients and, if they are sharded, the whole ones that wait to be summed."""
     stored, blocks = _trained_here(plan, part) * _master(plan), part.blocks
     if not plan.layout.gathers:  # A block's experts get a gradient of their own, which is added.
         experts = max((sum(map(_trained, _experts(block))) for block in blocks), default=0)
         return stored + experts * _working(plan)
+    if plan.layout.keeps_gradients and micro_batch < plan.rank_batch:
+        # The last pass frees each block's whole gradients as it makes the stored ones.
+        stored = _run_here(_trained, part.module, plan) * _FP32
     head = _run_here(_trained, plan.network.head_layer, plan) if part.has_head else 0
     largest = max((_run_here(_trained, block, plan) for block in blocks), default=0)
     return stored + head * _working(plan) + largest * (_working(plan) + _FP32)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import tiny
 from treadle import Config, Plan
@@ -12,11 +13,17 @@ from treadle.nn import Batch
 from treadle.testing import spawn
 
 
-def engine_of(*overrides):
-    from treadle.loop.weights import build_engine
+@functools.cache
+def joined():
     from treadle.ranks.peers import Peers
 
-    peers = Peers("cpu")
+    return Peers("cpu")
+
+
+def engine_of(*overrides):
+    from treadle.loop.weights import build_engine
+
+    peers = joined()
     plan = Plan.of(Config.resolve(tiny.FILE, overrides), assumed_shape=peers.shape)
     plan = plan.replace(codec=plan.known_codec)
     engine, _ = build_engine(plan, peers.fabric)
@@ -52,13 +59,47 @@ def skip_a_block_on_rank_1():
 
     fewer = [blocks[0], Skipped(blocks[1]), *blocks[2:]]
     with_all, with_fewer = gradients(blocks), gradients(fewer)
-    mixed = gradients(fewer if torch.distributed.get_rank() else blocks)
+    mixed = gradients(fewer if dist.get_rank() else blocks)
     for name, gradient in mixed.items():
         torch.testing.assert_close(gradient, (with_all[name] + with_fewer[name]) / 2)
 
 
 def test_ddp_sums_the_right_gradients_when_ranks_skip_different_blocks():
     assert spawn(skip_a_block_on_rank_1, 2, timeout=120) == [0, 0]
+
+
+def sum_once_with_unused_weights():
+    def gradients(*overrides):
+        settings = ["strategy=fsdp2", "train.precision=bf16", "model.layers=4", *overrides]
+        _, engine = engine_of(*settings)
+        network, blocks, passes = engine.root.network, engine.blocks, iter(range(3))
+        network.all_blocks = network.blocks  # FSDP2 finds them in the tree of modules.
+        first, early, late, never = blocks
+        whole = first.forward
+
+        def half(x, *more):
+            return x + first.attend(first.attention_norm(x), *more)
+
+        def choose(*_):
+            index = next(passes)
+            # One pass runs `early` and one `late`. Only rank 0 ever runs all of `first`.
+            run = [first, *([early], [], [late])[index]]
+            network.blocks = torch.nn.ModuleList([*run, *[Skipped(never)] * (4 - len(run))])
+            first.forward = whole if (index, dist.get_rank()) == (1, 0) else half
+
+        engine.root.register_forward_pre_hook(choose)
+        engine.forward_backward([batch_of(2, 16)] * 3)
+        return engine.gradients()
+
+    expected = gradients()
+    assert sum(not gradient.any() for gradient in expected.values()) == 6  # Those of `never`.
+    for reshard in ("true", "false"):
+        got = gradients("strategy.sum_once=true", f"strategy.reshard={reshard}")
+        torch.testing.assert_close(got, expected)
+
+
+def test_summing_once_in_bf16_loses_no_gradient_of_weights_that_some_passes_skip():
+    assert spawn(sum_once_with_unused_weights, 2, timeout=120) == [0, 0]
 
 
 def measure_a_block(result):
@@ -78,7 +119,7 @@ def measure_a_block(result):
     angles = [torch.ones(1, 44, 16)] * 2
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         engine.blocks[0](torch.randn(3, 11, 128, requires_grad=True), *angles, None)
-    if torch.distributed.get_rank() == 0:
+    if dist.get_rank() == 0:
         estimate = saved_per_token(plan.network.blocks[0], plan, "none")
         result.write_text(json.dumps([sum(sizes.values()), estimate]))
 

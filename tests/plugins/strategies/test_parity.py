@@ -65,6 +65,7 @@ def test_layout_matches_one_process(model, layout):
         ("llama-muon", LAYOUTS["fsdp2xtp2"]),
         ("gpt", [*LAYOUTS["fsdp2xtp2"], "strategy.cp=2", "strategy.reshard=false"]),
         ("gpt", [*LAYOUTS["ddp2"], "train.recompute=full"]),
+        ("llama", [*LAYOUTS["hsdp2x2"], "strategy.sum_once=true", "train.micro_batch=1"]),
     ],
 )
 def test_options_match_one_process(model, overrides):

@@ -129,6 +129,8 @@ def test_every_gradient_matches_the_whole_models():
         ("moe-loss", "strategy.ep=2 strategy.tp=2 train.recompute=selective model.experts=6", True),
         ("example", "strategy.pp=2 strategy.ep=2 train.recompute=full", False),
         ("gpt", "strategy.pp=4 train.precision=bf16", False),
+        ("gpt", "strategy.pp=2 strategy.sum_once=true train.precision=bf16", False),
+        ("moe-loss", "strategy.ep=2 strategy.reshard=false strategy.sum_once=true", True),
     ]
     assert spawn(compare_layouts, 4, cases, timeout=300) == [0] * 4
 

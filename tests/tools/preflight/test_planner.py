@@ -24,8 +24,12 @@ LARGE = [
 
 @pytest.mark.parametrize(
     "settings",
-    ["strategy.tp=2 train.recompute=full", f"{MOE} strategy.pp=2 strategy.ep=2"],
-    ids=["tp-fsdp2", "pp-ep"],
+    [
+        "strategy.tp=2 train.recompute=full",
+        f"{MOE} strategy.pp=2 strategy.ep=2",
+        "strategy.reshard=false strategy.sum_once=true",
+    ],
+    ids=["tp-fsdp2", "pp-ep", "summed-once"],
 )
 def test_the_bytes_are_those_that_a_real_run_sends(settings):
     planned, counted = planned_and_counted(settings, "counted")
