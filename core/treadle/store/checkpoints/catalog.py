@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import builtins
 import functools
+import hashlib
 import json
 import math
 import re
 import secrets
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +30,7 @@ WHOLE, PARTIAL = 1, 2
 """The formats. A partial checkpoint leaves out an adapted network's frozen weights."""
 FORMAT = PARTIAL
 MANIFEST = "manifest.json"
+_READERS = 8
 
 
 class Damaged(Refused):
@@ -94,17 +97,18 @@ class SavedCheckpoint:
 
     def verify(self, share: int = 0, shares: int = 1, prefix: str = "") -> None:
         """Raise `Damaged` unless each file, or each in one share of them, is as it was written."""
-        files = [item for item in self.manifest["files"].items() if item[0].startswith(prefix)]
-        for name, written in files[share::shares]:
-            digest = xxhash.xxh3_128()
-            try:
-                with (self.path / name).open("rb") as file:
-                    while block := file.read(1 << 24):
-                        digest.update(block)
-            except OSError as error:
-                raise self._unreadable(name, error) from None
-            if digest.hexdigest() != written["xxh3_128"]:
-                raise Damaged(f"{self.path} is damaged: {name} has changed.")
+        names = [name for name in self.manifest["files"] if name.startswith(prefix)]
+        with ThreadPoolExecutor(_READERS) as threads:
+            list(threads.map(self._verify_file, names[share::shares]))
+
+    def _verify_file(self, name: str) -> None:
+        try:
+            with (self.path / name).open("rb") as file:
+                digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+        except OSError as error:
+            raise self._unreadable(name, error) from None
+        if digest.hexdigest() != self.manifest["files"][name]["xxh3_128"]:
+            raise Damaged(f"{self.path} is damaged: {name} has changed.")
 
     def weights(self) -> Weights:
         """Its whole tensors by name, whichever layout saved them. This verifies their files."""
