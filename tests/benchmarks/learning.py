@@ -1,8 +1,11 @@
 """What the fast paths do to the loss, on one GPU: `learning.py PATTERN CORPUS [OVERRIDE...]`.
 
-PATTERN picks runs by name. `precision` trains GPT-3 126M for 300 steps in eager fp32, tuned bf16
-and FP8. `muon` gives AdamW and Muon three learning rates each, and Muon three fifths of the steps.
-`long` trains a small Llama for 2,000 steps in bf16, in FP8, and in FP8 with the head too.
+PATTERN matches the start of a run's name.
+
+precision   GPT-3 126M for 300 steps in eager fp32, tuned bf16 and FP8
+long        a small Llama for 2,000 steps in bf16, in FP8, and in FP8 with the head too
+muon        AdamW and Muon at three learning rates each, Muon for three fifths of the steps
+tuning      the same with 105 million tokens for AdamW and half of them for Muon
 """
 
 import os
@@ -21,6 +24,17 @@ LONG = ["gpt3_126m", "model=llama", "model.layers=6", "model.width=512", "model.
 LONG += ["train.steps=2000", "train.seq_len=1024", "train.global_batch=8", "data.split=95,5"]
 LONG += ["schedule=cosine", "schedule.warmup=200", "optimizer.lr=6e-4"]
 TIMED = ["gpt3_126m_muon", "strategy={_target_:turns.SingleInTurn}"]
+
+
+def rivals(adamw_steps, adamw_rates, muon_steps, muon_rates):
+    sides = (("adamw", adamw_steps, adamw_rates), ("muon", muon_steps, muon_rates))
+    return {
+        f"{name} {lr}": [*TIMED, f"optimizer={name}", f"optimizer.lr={lr}", f"train.steps={steps}"]
+        for name, steps, rates in sides
+        for lr in rates
+    }
+
+
 RUNS = {
     "precision": {
         "fp32": [*SHORT, "train.precision=fp32", "train.compile=false"],
@@ -32,14 +46,8 @@ RUNS = {
         "fp8": [*LONG, "train.precision=fp8"],
         "fp8 head": [*LONG, "train.precision=fp8", "train.fp8_head=true"],
     },
-    "muon": {
-        f"{optimizer} {lr}": [*TIMED, f"optimizer={optimizer}", f"optimizer.lr={lr}", length]
-        for optimizer, length, rates in (
-            ("adamw", "train.steps=400", (3e-4, 6e-4, 1.2e-3)),
-            ("muon", "train.steps=240", (1e-3, 2e-3, 4e-3)),
-        )
-        for lr in rates
-    },
+    "muon": rivals(400, (3e-4, 6e-4, 1.2e-3), 240, (1e-3, 2e-3, 4e-3)),
+    "tuning": rivals(3200, (6e-4, 1.2e-3, 2.4e-3), 1600, (2e-3, 4e-3, 8e-3)),
 }
 
 
@@ -67,7 +75,7 @@ def main(pattern, corpus, *overrides):
                 text=True,
             )
             for name, run in runs.items()
-            if re.search(pattern, name)
+            if re.match(pattern, name)
         }
 
         def report(name, process):
