@@ -104,7 +104,7 @@ class SavedCheckpoint:
     def _verify_file(self, name: str) -> None:
         try:
             with (self.path / name).open("rb") as file:
-                digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, xxhash.xxh3_128)
         except OSError as error:
             raise self._unreadable(name, error) from None
         if digest.hexdigest() != self.manifest["files"][name]["xxh3_128"]:
