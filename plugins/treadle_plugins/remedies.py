@@ -10,7 +10,12 @@ def memory_remedies(tree: dict[str, Any]) -> list[list[str]]:
     # Swapping `auto` would reset its degrees, any of which makes it shard already.
     divided = any(strategy.get(degree, 1) != 1 for degree in ("tp", "cp", "replicas"))
     shard = [] if divided or strategy.get("_plugin_") == "treadle:fsdp2" else ["strategy=fsdp2"]
-    remedies = [shard]
+    remedies = []
+    if strategy.get("sum_once"):
+        remedies.append(["strategy.sum_once=false"])
+    if strategy.get("reshard") is False:
+        remedies.append(["strategy.reshard=true"])
+    remedies.append(shard)
     if not shard and not divided:
         remedies.append(["strategy=single"])  # One rank needs no gathered copies.
     if strategy.get("replicas", 1) != 1:

@@ -113,7 +113,7 @@ class FSDP2(_OnMesh):
     """Free each block's gathered weights after its forward pass. False is faster, and larger."""
     sum_once: bool = False
     """Keep whole gradients through a step, and sum them over ranks once instead of after each
-    micro-batch. It sends less, and takes 4 bytes more for each weight that a rank runs."""
+    micro-batch. It sends less, and takes up to 4 bytes more for each weight that a rank runs."""
     pp: Degree = 1
     """Ranks that divide the blocks, as a pipeline. A step needs at least as many micro-batches."""
     interleave: Degree = 1

@@ -104,6 +104,14 @@ def test_the_cheapest_remedy_is_offered(llama, argument, fix):
     assert "memory" not in check(*llama, argument, *finding.fix.split())[1]
 
 
+@pytest.mark.parametrize("strategy", ["auto", "fsdp2"])
+def test_what_is_kept_whole_for_speed_is_given_up_first(llama, strategy):
+    kept = [*llama, f"strategy={strategy}", "strategy.reshard=false", "strategy.sum_once=true"]
+    fix = check(*kept)[1]["memory"].fix
+    assert fix == "strategy.sum_once=false"
+    assert "memory" not in check(*kept, fix)[1]
+
+
 @pytest.mark.parametrize(
     ("seq_len", "batch", "size"), [(1024, 40, 5), (1024, 44, 6), (4096, 44, 1)]
 )
