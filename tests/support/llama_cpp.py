@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import socket
 import subprocess
 import tempfile
 import urllib.error
@@ -11,6 +10,7 @@ import urllib.request
 
 import pytest
 
+import ports
 from forked import until
 
 needs_llama_cpp = pytest.mark.skipif(
@@ -21,8 +21,6 @@ needs_llama_cpp = pytest.mark.skipif(
 @contextlib.contextmanager
 def serving(file):
     """Yields a function that posts to one of its endpoints."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(endpoint, **fields):
@@ -38,10 +36,10 @@ def serving(file):
         with contextlib.suppress(urllib.error.URLError, ConnectionError):
             return ask("tokenize", content="")
 
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "-t", "1"]
     command += ["-c", "512", "-np", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
-    with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log)
+    with ports.reserved() as port, tempfile.TemporaryFile() as log:
+        server = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
             until(is_up, "llama-server", poll=0.1)
             yield ask

@@ -1,9 +1,9 @@
 import json
 import signal
-import socket
 
 import pytest
 
+import ports
 import tiny
 from commands_here import treadle
 from forked import Command, finish, is_gone, until
@@ -102,9 +102,8 @@ def test_a_run_that_was_deleted_in_wandb_is_sent_anew(server, logged_in):
 
 
 def test_a_dead_network_leaves_an_offline_run(monkeypatch):
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{refusing.getsockname()[1]}")
+    with ports.reserved() as port:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{port}")
         monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
         folder = run(tiny.FILE, [ON, "callbacks.wandb.wait=200"])
     assert offline_run(folder).rows == folder.metrics()
