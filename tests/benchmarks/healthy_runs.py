@@ -13,12 +13,12 @@ import treadle
 
 SMALL = ["model.layers=2", "model.width=128", "model.heads=4", "train.steps=400"]
 SMALL += ["train.seq_len=128", "train.global_batch=8", "schedule.warmup=10%"]
-SMALL += ["tokenizer=bpe", "tokenizer.vocab_size=4096"]
-LLAMA = [*SMALL, "train.tokens=null", "model.kv_heads=2"]
+CAUSAL = [*SMALL, "tokenizer=bpe", "tokenizer.vocab_size=4096"]
+LLAMA = [*CAUSAL, "train.tokens=null", "model.kv_heads=2"]
 RUNS = {
-    "gpt3_126m": ("text", SMALL),
-    "gpt3_126m_muon": ("text", [*SMALL, "train.epochs=null"]),
-    "bert_mlm": ("text", SMALL[:-2]),
+    "gpt3_126m": ("text", CAUSAL),
+    "gpt3_126m_muon": ("text", [*CAUSAL, "train.epochs=null"]),
+    "bert_mlm": ("text", SMALL),
     "llama_1b": ("text", [*LLAMA, "model.ffn=512"]),
     "moe_2b": ("text", [*LLAMA, "model.experts=16", "model.active=2", "model.expert_ffn=128"]),
     "smollm2_dapt": ("text", []),

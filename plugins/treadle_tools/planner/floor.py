@@ -1,7 +1,7 @@
 """A lower bound on a layout's memory. It spares the slow estimate for most that can't fit.
 
 It counts only the blocks on the first rank of a pipeline: their state, their gathered weights and
-whole gradients if those stay, and the activations of as many micro-batches as it has ranks.
+whole gradients if those stay, and the activations of as many micro-batches as there are ranks.
 """
 
 from treadle.plan.plan import Plan
@@ -32,11 +32,12 @@ class MemoryFloor:
             span = slice(sum(sizes[:stage]), sum(sizes[: stage + 1]))
             trained += sum(self._trained[span])
             saved += sum(self._saved[step.recompute][span])
-        state = trained * self._state_bytes / (layout.shards * layout.cp * layout.tp)
+        stored_here = trained / (layout.shards * layout.cp * layout.tp)
+        run_here = trained / max(layout.tp, layout.ep)
+        state = stored_here * self._state_bytes
         values = saved * layout.stages * step.tokens / (layout.cp * layout.tp)
         if layout.keeps_gathered:
-            values += trained / max(layout.tp, layout.ep)
+            values += run_here
         if layout.keeps_gradients and step.passes > 1:  # They stand in for the sharded ones.
-            whole = trained * 4 / max(layout.tp, layout.ep)
-            state += max(0, whole - trained * 4 / (layout.shards * layout.cp * layout.tp))
+            state += 4 * (run_here - stored_here)
         return state + values * self._value_bytes

@@ -29,9 +29,10 @@ def lines(planned: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _cells(row: Mapping[str, Any]) -> tuple[str, ...]:
-    kept = ", no reshard" * row["keeps_gathered"] + ", sum once" * row["keeps_gradients"]
+    reshard = ", no reshard" if row["keeps_gathered"] else ""
+    summing = ", sum once" if row["keeps_gradients"] else ""
     return (
-        row["layout"] + kept,
+        row["layout"] + reshard + summing,
         str(row["micro_batch"]),
         row["recompute"],
         size(row["memory"]),
