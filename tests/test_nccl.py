@@ -34,19 +34,41 @@ LAYOUTS = {
     "pp": (2, ["strategy.pp=2"]),
     "pp-fsdp2": (4, ["strategy.pp=2"]),
 }
-MOE = ["model=llama_moe", "model.layers=4", "model.width=128", "model.heads=4", "model.experts=4"]
-MOE += ["model.active=2", "model.expert_ffn=128"]
+MOE = ["model=llama_moe", "model.layers=4", "model.width=256", "model.heads=4", "model.experts=4"]
+MOE += ["model.active=2", "model.expert_ffn=256"]  # Enough for the experts' kernels.
 MOE_LAYOUTS = {
     "ep": (2, ["strategy.ep=2"]),
     "interleaved": (2, ["strategy.pp=2", "strategy.interleave=2"]),
     "pp-ep": (4, ["strategy.pp=2", "strategy.ep=2"]),
 }
+# bf16 sends a few tokens to other experts on each layout. At the recipe's rate, which is too high
+# for this width, their effect would grow with each step.
+MOE_BF16 = [*DEFAULT, *MOE, "optimizer.lr=3e-4"]
 TIMEOUT = 30
 WATCHED = [faulty.FILE, *SHAPE, "train.eval_tokens=0", "strategy=fsdp2", f"train.timeout={TIMEOUT}"]
 STALLS = {
     "first-step": faulty.fault("stall_in_the_next_step", 0, rank=1),
     "later-step": ["train.compile=false", *faulty.fault("stall_in_the_next_step", 2, rank=1)],
     "unhurried": ["train.compile=false", *faulty.fault("miss_a_sum_on_the_gpu", 2, rank=1)],
+}
+RUNS = {
+    "single": (1, EXACT),
+    **{name: (count, [*EXACT, *settings]) for name, (count, settings) in LAYOUTS.items()},
+    "compiled-single": (1, DEFAULT),
+    "compiled": (4, [*DEFAULT, "strategy.tp=2"]),
+    "moe-single": (1, MOE_BF16),
+    **{name: (count, [*MOE_BF16, *more]) for name, (count, more) in MOE_LAYOUTS.items()},
+    "exact-moe-single": (1, [*EXACT, *MOE]),
+    "exact-pp-ep": (4, [*EXACT, *MOE, *MOE_LAYOUTS["pp-ep"][1]]),
+    **{name: (2, [*WATCHED, *settings]) for name, settings in STALLS.items()},
+    "older-gpu": (2, DEFAULT),
+    "no-gpu": (2, DEFAULT),
+}
+REFERENCES = {
+    **dict.fromkeys(LAYOUTS, "single"),
+    "exact-pp-ep": "exact-moe-single",
+    "compiled": "compiled-single",
+    **dict.fromkeys(MOE_LAYOUTS, "moe-single"),
 }
 AN_OLDER_GPU = """
 import dataclasses, treadle
@@ -56,8 +78,8 @@ treadle.Hardware.detect = lambda: dataclasses.replace(detect(), capability=(7, 0
 
 
 @pytest.fixture(scope="module")
-def ended(tmp_path_factory):
-    """Starts every run. Gives a function that waits for one, and returns it and its command."""
+def ended(request, tmp_path_factory):
+    """Starts the chosen tests' runs. Gives a function that waits for one, and its command."""
     import torch
 
     if not torch.cuda.is_available():
@@ -81,20 +103,13 @@ def ended(tmp_path_factory):
         assert set(statuses) == {status}, [node.output for node in nodes[name]]
         return Subject(home / name / "run"), nodes[name][0]
 
+    path = os.pathsep.join([str(home), *filter(None, [os.environ.get("PYTHONPATH")])])
+    odd_nodes = {"older-gpu": {"PYTHONPATH": path}, "no-gpu": {"CUDA_VISIBLE_DEVICES": ""}}
+    tests = [test for test in request.session.items if test.module is request.module]
+    chosen = [test.callspec.params["name"] for test in tests]
     with contextlib.ExitStack() as stack:
-        start("compiled", 4, [*DEFAULT, "strategy.tp=2"])
-        start("compiled-single", 1, DEFAULT)
-        start("moe-single", 1, [*DEFAULT, *MOE])
-        for name, (count, settings) in MOE_LAYOUTS.items():
-            start(name, count, [*DEFAULT, *MOE, *settings])
-        for name, settings in STALLS.items():
-            start(name, 2, [*WATCHED, *settings])
-        start("single", 1, EXACT)
-        for name, (count, settings) in LAYOUTS.items():
-            start(name, count, [*EXACT, *settings])
-        path = os.pathsep.join([str(home), *filter(None, [os.environ.get("PYTHONPATH")])])
-        start("older-gpu", 2, DEFAULT, PYTHONPATH=path)
-        start("no-gpu", 2, DEFAULT, CUDA_VISIBLE_DEVICES="")
+        for name in dict.fromkeys([*chosen, *filter(None, map(REFERENCES.get, chosen))]):
+            start(name, *RUNS[name], **odd_nodes.get(name, {}))
         yield wait
 
 
@@ -115,9 +130,9 @@ def test_ranks_that_disagree_on_auto_are_refused_before_step_1(ended, name, word
     assert not run.metrics()
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [*LAYOUTS, "exact-pp-ep"])
 def test_a_layout_matches_one_rank(ended, name):
-    (run, _), (reference, _) = ended(name, 0), ended("single", 0)
+    (run, _), (reference, _) = ended(name, 0), ended(REFERENCES[name], 0)
     for metric in ("train/loss", "val/loss", "train/grad_norm"):
         assert largest_gap(run, reference, metric) < 1e-4
 
@@ -135,8 +150,9 @@ def test_a_rank_that_stalls_is_ended_and_named(ended, name):
     assert len(records[0]["entries"]) > len(records[1]["entries"])
 
 
-def test_the_compiled_bf16_default_matches_one_rank(ended):
-    (run, command), (reference, _) = ended("compiled", 0), ended("compiled-single", 0)
+@pytest.mark.parametrize("name", ["compiled"])
+def test_the_compiled_bf16_default_matches_one_rank(ended, name):
+    (run, command), (reference, _) = ended(name, 0), ended(REFERENCES[name], 0)
     assert "bf16" in command.output and "uncompiled" not in command.output
     assert largest_gap(run, reference, "train/loss") < 2e-3
     assert largest_gap(run, reference, "train/grad_norm") < 2e-2
@@ -144,7 +160,7 @@ def test_the_compiled_bf16_default_matches_one_rank(ended):
 
 @pytest.mark.parametrize("name", MOE_LAYOUTS)
 def test_experts_and_stages_match_one_rank_in_compiled_bf16(ended, name):
-    (run, command), (reference, _) = ended(name, 0), ended("moe-single", 0)
+    (run, command), (reference, _) = ended(name, 0), ended(REFERENCES[name], 0)
     assert "bf16" in command.output and "uncompiled" not in command.output
     assert largest_gap(run, reference, "train/loss") < 1e-3
     assert largest_gap(run, reference, "train/grad_norm") < 2e-2

@@ -11,7 +11,7 @@ def memory_remedies(tree: dict[str, Any]) -> list[list[str]]:
     divided = any(strategy.get(degree, 1) != 1 for degree in ("tp", "cp", "replicas"))
     shard = [] if divided or strategy.get("_plugin_") == "treadle:fsdp2" else ["strategy=fsdp2"]
     remedies = []
-    if strategy.get("sum_once"):
+    if strategy.get("sum_once") is True:
         remedies.append(["strategy.sum_once=false"])
     if strategy.get("reshard") is False:
         remedies.append(["strategy.reshard=true"])

@@ -47,7 +47,7 @@ RUNS = {
         "fp8 head": [*LONG, "train.precision=fp8", "train.fp8_head=true"],
     },
     "muon": rivals(400, (3e-4, 6e-4, 1.2e-3), 240, (1e-3, 2e-3, 4e-3)),
-    "tuning": rivals(3200, (6e-4, 1.2e-3, 2.4e-3), 1600, (2e-3, 4e-3, 8e-3)),
+    "tuning": rivals(3200, (6e-4, 1.2e-3, 2.4e-3), 1680, (2e-3, 4e-3, 8e-3)),
 }
 
 

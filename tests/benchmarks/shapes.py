@@ -20,7 +20,7 @@ SHAPES = {
     "llama-1b": Shape("llama", 16, 2048, 32, 8, 8192, 128_256, True, 2048, 65_536, 2),
     "llama-8b-8l": Shape("llama", 8, 4096, 32, 8, 14_336, 128_256, False, 8192, 65_536, 2),
     "llama-8b": _LLAMA_8B,
-    "llama-8b-long-steps": _LLAMA_8B._replace(step_tokens=131_072, interval=1),
+    "llama-8b-long-steps": _LLAMA_8B._replace(step_tokens=122_880, interval=1),
     "moe-6l": Shape(
         "moe", 6, 2048, 16, 16, 1024, 50_304, False, 4096, 131_072, 2, experts=64, active=8
     ),

@@ -26,7 +26,6 @@ FP8 = "train.precision=fp8"
 FP8_HEAD = [FP8, "train.fp8_head=true"]
 LEAN = "optimizer=lean_adamw"
 FSDP = "strategy={_target_:turns.FSDP2InTurn}"
-FSDP_ONCE = [FSDP, "strategy.reshard=false", "strategy.sum_once=true"]
 
 Run = namedtuple("Run", "shape micro_batch arguments against", defaults=[(), None])
 """A run whose name ends in `peer` is peers.py's. `against` names the run to compare it with."""
@@ -43,16 +42,14 @@ COMPARED = {
     "llama-1b fp8": Run("llama-1b", 16, [FP8], "llama-1b fp8 peer"),
     "llama-1b fp8 peer": Run("llama-1b", 16, ["--fp8"]),
     "llama-1b fp8 head": Run("llama-1b", 16, FP8_HEAD, "llama-1b fp8 peer"),
-    "llama-1b fsdp": Run("llama-1b", 16, [FSDP], "llama-1b"),
-    "llama-1b fsdp once": Run("llama-1b", 16, FSDP_ONCE, "llama-1b"),
+    "llama-1b fsdp": Run("llama-1b", "auto", [FSDP], "llama-1b"),
     "llama-8b-8l": Run("llama-8b-8l", 2, [], "llama-8b-8l peer"),
     "llama-8b-8l peer": Run("llama-8b-8l", 2),
     "llama-8b-8l fp8": Run("llama-8b-8l", 2, [FP8], "llama-8b-8l fp8 peer"),
     "llama-8b-8l fp8 peer": Run("llama-8b-8l", 2, ["--fp8"]),
     "llama-8b-8l fp8 head": Run("llama-8b-8l", 2, FP8_HEAD, "llama-8b-8l fp8 peer"),
-    "llama-8b-8l fsdp": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
-    "llama-8b-8l fsdp once": Run("llama-8b-8l", 2, FSDP_ONCE, "llama-8b-8l"),
-    "moe-6l": Run("moe-6l", 4, [], "moe-6l peer"),
+    "llama-8b-8l fsdp": Run("llama-8b-8l", "auto", [FSDP], "llama-8b-8l"),
+    "moe-6l": Run("moe-6l", "auto", [], "moe-6l peer"),
     "moe-6l peer": Run("moe-6l", 4),
 }
 # These run only if --only names them.
@@ -68,9 +65,11 @@ OTHERS = {
         "llama-1b", 16, [FSDP, "+callbacks.save={_target_:treadle_recipe.SaveOnce}"]
     ),
     "llama-8b lean": Run("llama-8b", 2, [LEAN]),
-    "llama-8b long steps": Run("llama-8b-long-steps", 2, [LEAN]),
-    "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 2, [LEAN, *FP8_HEAD]),
-    "moe-6l at 8": Run("moe-6l", 8, [], "moe-6l peer"),
+    "llama-8b long steps": Run("llama-8b-long-steps", 3, [LEAN]),
+    "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 3, [LEAN, *FP8_HEAD]),
+    "llama-1b fsdp each pass": Run("llama-1b", 16, [FSDP], "llama-1b"),
+    "llama-8b-8l fsdp each pass": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
+    "moe-6l at 4": Run("moe-6l", 4, [], "moe-6l peer"),
 }
 # A waiting run holds a little of the card, and the largest runs need nearly all of it.
 TOGETHER = 8
@@ -140,7 +139,8 @@ def describe(result):
     text = f"{result['tokens_per_s']:,} tokens/s, {result['peak_gib']} GiB"
     if "kinds" in result:
         kinds = ", ".join(f"{kind} {ms:.0f}" for kind, ms in result["kinds"].items())
-        text += f" (predicted {result['predicted_gib']}); ms a step: {kinds}"
+        text += f" (predicted {result['predicted_gib']}) at micro-batch {result['micro_batch']}"
+        text += f"; ms a step: {kinds}, first to last {result['span_ms']:.0f}; {result['card']}"
     return text
 
 

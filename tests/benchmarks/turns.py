@@ -40,7 +40,10 @@ class InTurn:
 
         model = dataclasses.replace(plan.model, layers=1)
         train = dataclasses.replace(plan.train, micro_batch=plan.micro_batch)
-        small = plan.replace(model=model, train=train, codec=None, assumed_vocab_size=1024)
+        small = plan.replace(
+            model=model, train=train, codec=None, assumed_vocab_size=1024,
+            assumed_layout=plan.layout,
+        )  # fmt: skip
         root = Root(small.build_network(), plan.objective, small.vocab_size)
         tokens = torch.randint(1024, (plan.micro_batch, train.seq_len), device=fabric.device)
         super().build(root, small, fabric).forward_backward([Batch.of_tokens(tokens)])

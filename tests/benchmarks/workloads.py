@@ -4,11 +4,14 @@ The environment variable WORKLOAD chooses the shape.
 """
 
 import collections
+import gc
 import json
 import os
 import re
+import time
 from dataclasses import dataclass
 
+from card_readings import CardReadings
 from shapes import SHAPES
 from turns import SingleInTurn
 
@@ -45,23 +48,37 @@ KINDS = {
     "matmul": r"nvjet|gemm|cutlass|cublas|_matmul_kernel",
     "loss": r"_loss_kernel|_target_kernel|_overflow_kernel",
     "optimizer": r"multi_tensor|FusedAdam|_adamw",
-    "elementwise": r"^triton_|_(rotary|swiglu|norm|add|join)_kernel|_fp8_",
+    "elementwise": r"^triton_|_(rotary|swiglu|norm|add|join|route)_kernel|_fp8_",
 }
 
 
 @dataclass(kw_only=True)
 class KernelTimes(Callback):
-    """Profiles the last step, and writes the GPU's milliseconds by kernel and by kind."""
+    """Profiles the last step, and writes the GPU's milliseconds by kernel and by kind.
+
+    It also notes the card's clock and power, in the timed steps and in the profiled one, and how
+    long Python collected garbage in the timed ones.
+    """
+
+    def time_collection(self, phase, _details):
+        self.collecting += time.perf_counter() * (1 if phase == "stop" else -1)
 
     def on_log(self, ctx):
         import torch
 
-        if ctx.step == ctx.steps - 1:
+        if ctx.step == shape.interval:
+            self.timed, self.collecting = CardReadings(), 0.0
+            gc.callbacks.append(self.time_collection)
+        elif ctx.step == ctx.steps - 1:
             torch.cuda.synchronize()
+            self.timed.stop()
+            gc.callbacks.remove(self.time_collection)
             self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
             self.profile.start()
+            self.profiled = CardReadings()
         elif ctx.step == ctx.steps:
             torch.cuda.synchronize()
+            self.profiled.stop()
             self.profile.stop()
             kinds, kernels = collections.Counter(), []
             for event in self.profile.key_averages():
@@ -70,6 +87,11 @@ class KernelTimes(Callback):
                     kinds[kind] += ms
                     kernels.append((round(ms, 2), event.count, event.key[:150]))
             times = {"kinds": kinds, "kernels": sorted(kernels, reverse=True)}
+            spans = [e.time_range for e in self.profile.events() if e.self_device_time_total]
+            times["span_ms"] = (max(s.end for s in spans) - min(s.start for s in spans)) / 1000
+            times["card"] = {"timed": self.timed.means(), "profiled": self.profiled.means()}
+            times["collecting_garbage_s"] = round(self.collecting, 2)
+            times["micro_batch"] = ctx.plan.micro_batch
             times["predicted_gib"] = round(ctx.plan.memory().total / 2**30, 1)
             times["allocator_retries"] = torch.cuda.memory_stats()["num_alloc_retries"]
             (ctx.folder.path / "kernels.json").write_text(json.dumps(times))

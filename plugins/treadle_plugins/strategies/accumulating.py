@@ -11,20 +11,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from treadle.nn import Fusion, accumulate_product
+from treadle.nn import Fusion, Root, accumulate_product
+from treadle_plugins.strategies import fp8
+from treadle_plugins.strategies.slots import Slot
+
+
+def connect(root: Root, slot: Slot, total: Tensor, working_type: torch.dtype) -> None:
+    """Have those of a parameter's layers that can, add its gradient to `total`."""
+    for module, attribute in slot.holders:
+        if module is root.network.head_layer and attribute == "weight":
+            root.head_gradient = total.data
+        elif attribute == "weight" and working_type != torch.float32:
+            adopt(module, total)
 
 
 def adopt(module: nn.Module, total: Tensor) -> None:
     """Have `module` add to `total`, if it is a layer that can."""
+    if (fusion := Fusion.of(module)) is not None:
+        fusion.total = total
     if type(module) is nn.Linear:
         module.__class__ = _Linear
-        if (fusion := Fusion.of(module)) is not None:
-            fusion.total = total
-    elif type(module) is nn.Embedding and total.dtype == torch.float32:
+    elif type(module) is nn.Embedding:
         if module.padding_idx is not None or module.max_norm or module.scale_grad_by_freq:
             return
         module.__class__ = _Embedding
-    else:
+    elif type(module) is not fp8.Linear:
         return
     module.total = total
 
@@ -82,5 +93,14 @@ class _EmbeddingFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.total.data.index_add_(0, ctx.tokens.flatten(), gradient.flatten(0, -2).float())
+        tokens, rows = ctx.tokens.flatten(), gradient.flatten(0, -2).float()
+        if ctx.total.dtype != torch.float32:
+            rows = _summed_by_token(tokens, rows).to(ctx.total.dtype)
+        ctx.total.data.index_add_(0, tokens, rows)
         return None, None, None
+
+
+def _summed_by_token(tokens: Tensor, rows: Tensor) -> Tensor:
+    """One row of each token has the sum of all, and the others 0. Adding them then rounds once."""
+    in_order, order = tokens.sort(stable=True)
+    return torch.zeros_like(rows).index_add_(0, order[torch.searchsorted(in_order, tokens)], rows)

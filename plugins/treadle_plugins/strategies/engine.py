@@ -73,6 +73,10 @@ class MeshEngine(Engine):
                 module.sparse = root.kernels
             elif fusable and type(module) is nn.Linear and plan.precision == "bf16":
                 Fusion().grant(module)
+        if hopper and plan.precision != "fp32" and plan.train.recompute != "selective":
+            for experts in expert_parallel.experts_in(network):  # TP and FP8 leave them alone.
+                for layer in experts.children():
+                    Fusion().grant(layer)
         for block in self.blocks:
             # The compiler can't leave its graph for the experts' ranks in a recomputed region.
             leaves_graph = mesh.ep.size > 1 and bool(expert_parallel.experts_in(block))

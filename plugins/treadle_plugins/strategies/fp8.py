@@ -22,51 +22,80 @@ def convert(block: nn.Module, tp: int, device: torch.device, kernels: bool) -> N
         return type(layer) is nn.Linear and all(n % (16 * tp) == 0 for n in layer.weight.shape)
 
     names = [name for name, layer in block.named_modules() if name and fits(layer, name)]
-    config = float8.Float8LinearConfig(emulate=device.type == "cpu")
+    fast = float8.Float8GemmConfig(use_fast_accum=True)
+    config = float8.Float8LinearConfig(emulate=device.type == "cpu", gemm_config_grad_input=fast)
     float8.convert_to_float8_training(block, module_filter_fn=fits, config=config)
     if kernels:
         for name in names:
-            block.get_submodule(name).__class__ = _Linear
+            block.get_submodule(name).__class__ = Linear
 
 
-class _Linear(nn.Linear, FusesSwiGLU):
+class Linear(nn.Linear, FusesSwiGLU):
+    total: Tensor | None = None
+    peak: Tensor | None = None
+    """The weight's, if the engine finds it once a step."""
+
+    def matrix_for(self, x: Tensor) -> fp8_ops.Matrix:
+        """A pass without gradients may be given other weights than the step's."""
+        if not (torch.is_grad_enabled() and x.requires_grad):
+            return fp8_ops.Matrix(self.weight, None, None)
+        weight = self.weight if self.total is None else self.weight.detach()
+        return fp8_ops.Matrix(weight, self.peak, self.total)
+
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
-        product: Tensor = _Product.apply(rows, self.weight, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+        product: Tensor = _Product.apply(rows, *self.matrix_for(input), torch.is_grad_enabled())  # type: ignore[no-untyped-call]
         product = product.view(*input.shape[:-1], -1)
         return product if self.bias is None else product + self.bias
 
     def fuses_with(self, down: Any) -> bool:
         for layer in (self, down):
             hooked = layer._forward_hooks or layer._forward_pre_hooks  # As by tensor parallelism.
-            if type(layer) is not _Linear or hooked or layer.bias is not None:
+            if type(layer) is not Linear or hooked or layer.bias is not None:
                 return False
         return bool(down.weight.shape[1] <= fp8_swiglu.WIDEST)
 
     def gated_feed_forward(self, x: Tensor, down: Any, gates: int) -> Tensor:
-        return fp8_swiglu.feed_forward(x, self.weight, down.weight, gates)
+        return fp8_swiglu.feed_forward(x, self.matrix_for(x), down.matrix_for(x), gates)
+
+
+def find_peaks(network: nn.Module) -> None:
+    """For a step's micro-batches to share. The weights must be whole."""
+    for layer in network.modules():
+        if type(layer) is Linear:
+            layer.peak = fp8_ops.kernels().peak_of(layer.weight.detach())
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, training: bool) -> Tensor:
-        product, needed = fp8_ops.forward_product(x, weight, training)
-        ctx.save_for_backward(*needed)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, peak: Tensor | None, total: Tensor | None,
+        training: bool,
+    ) -> Tensor:  # fmt: skip
+        product, needed = fp8_ops.forward_product(x, weight, peak, training)
+        ctx.save_for_backward(*needed, total)
         return product
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_backward(gradient, *ctx.saved_tensors), None)
+        x_grad, weight_grad = _backward(gradient, *ctx.saved_tensors)
+        return x_grad, weight_grad if ctx.needs_input_grad[1] else None, None, None, None
 
 
+# Its write to `total` can't be declared, as accumulating.py explains.
 @torch.library.custom_op("treadle::fp8_backward", mutates_args=())
 def _backward(
-    gradient: Tensor, x_transposed: Tensor, x_peak: Tensor, weight: Tensor, weight_peak: Tensor
-) -> tuple[Tensor, Tensor]:
+    gradient: Tensor, x_transposed: Tensor, x_peak: Tensor, weight: Tensor, weight_peak: Tensor,
+    total: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     gradient8 = fp8_ops.cast(gradient, None, fp8_ops.GRADIENTS, True)
-    return fp8_ops.backward_products(gradient8, x_transposed, x_peak, weight, weight_peak)
+    return fp8_ops.backward_products(gradient8, x_transposed, x_peak, weight, weight_peak, total)
 
 
-_backward.register_fake(
-    lambda g, _x, _peak, w, _: (g.new_empty(len(g), w.shape[1]), w.new_empty(w.shape))
-)
+@_backward.register_fake
+def _(
+    gradient: Tensor, _x: Tensor, _x_peak: Tensor, weight: Tensor, _peak: Tensor,
+    total: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x_grad = gradient.new_empty(len(gradient), weight.shape[1])
+    return x_grad, fp8_ops.new_weight_gradient(weight, total)

@@ -70,7 +70,10 @@ class _Loss(torch.autograd.Function):
                 del errors
             if weight_grad is not None:
                 _, weighted, peak = _cast((states * token_grads).to(states.dtype), head.kernels)
-                weight_grad += multiply(errors_transposed, one, weighted, peak, weight.dtype)
+                if head.kernels:
+                    fp8_ops.add_product(weight_grad, errors_transposed, one, weighted, peak)
+                else:
+                    weight_grad += multiply(errors_transposed, one, weighted, peak, weight.dtype)
             del errors_transposed
 
         if weight_grad is None or ctx.uses_sink:

@@ -4,7 +4,7 @@ A tensor is multiplied by `largest value of the type / peak` before it is cast, 
 its largest magnitude. Values are e4m3, and gradients e5m2, which has more range.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,11 +24,19 @@ def peak_of(x: Tensor) -> Tensor:
     return x.abs().amax(1).amax().float().clamp(min=LEAST_PEAK)
 
 
+def _scale(x: Tensor, peak: Tensor) -> Tensor:
+    return peak / torch.finfo(x.dtype).max
+
+
 def multiply(
     a: Tensor, a_peak: Tensor, b: Tensor, b_peak: Tensor, dtype: torch.dtype, fast: bool = False
 ) -> Tensor:
-    """`a @ b.T`, which is the only layout that FP8 matmuls take."""
-    a_scale, b_scale = a_peak / torch.finfo(a.dtype).max, b_peak / torch.finfo(b.dtype).max
+    """`a @ b.T`, which is the only layout that FP8 matmuls take.
+
+    `fast` leaves the whole sum to the tensor cores, which keep few bits. That suits a sum over a
+    layer's width, but not one over many tokens or over a vocabulary.
+    """
+    a_scale, b_scale = _scale(a, a_peak), _scale(b, b_peak)
     if not a.is_cuda:
         return ((a.float() * a_scale) @ (b.float() * b_scale).T).to(dtype)
     return torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast)
@@ -67,26 +75,64 @@ def cast_transposed(x: Tensor, peak: Tensor) -> Tensor:
     return transposed
 
 
+def add_product(total: Tensor, a: Tensor, a_peak: Tensor, b: Tensor, b_peak: Tensor) -> None:
+    """`total += a @ b.T`, with kernels."""
+    from treadle_plugins.strategies import fp8_sum_kernels  # Needs Triton.
+
+    if fp8_sum_kernels.suits(total, a.shape[1]):
+        fp8_sum_kernels.add_matmul(total, a, b, _scale(a, a_peak) * _scale(b, b_peak))
+    else:
+        fp8_sum_kernels.add(total, multiply(a, a_peak, b, b_peak, torch.bfloat16))
+
+
+class Matrix(NamedTuple):
+    """A layer's weight, and what its engine may have for it."""
+
+    weight: Tensor
+    peak: Tensor | None
+    total: Tensor | None
+    """Where its gradient is added, as accumulating.py explains."""
+
+
 def forward_product(
-    x: Tensor, weight: Tensor, training: bool
+    x: Tensor, weight: Tensor, peak: Tensor | None, training: bool
 ) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
     """`x @ weight.T`, and the arguments that `backward_products` needs after the gradient.
 
     The weight is cast again there: FSDP2 must be free to drop all of it until then.
     """
     x8, x_transposed, x_peak = cast(x, peak_of(x), VALUES, training)
-    weight8, _, weight_peak = cast(weight, None, VALUES, False)
+    weight8, _, weight_peak = cast(weight, peak, VALUES, False)
     product = multiply(x8, x_peak, weight8, weight_peak, x.dtype, fast=True)
     return product, (x_transposed, x_peak, weight, weight_peak)
 
 
 def backward_products(
     gradient: tuple[Tensor, Tensor, Tensor],
-    x_transposed: Tensor, x_peak: Tensor, weight: Tensor, weight_peak: Tensor,
+    x_transposed: Tensor, x_peak: Tensor, weight: Tensor, weight_peak: Tensor, total: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradients of `x` and `weight`, from the product's as `cast` returns it."""
     straight, transposed, peak = gradient
     return (
-        multiply(straight, peak, cast_transposed(weight, weight_peak), weight_peak, weight.dtype),
-        multiply(transposed, peak, x_transposed, x_peak, weight.dtype),
+        input_gradient(straight, peak, weight, weight_peak),
+        weight_gradient(transposed, peak, x_transposed, x_peak, weight, total),
     )
+
+
+def input_gradient(gradient: Tensor, peak: Tensor, weight: Tensor, weight_peak: Tensor) -> Tensor:
+    transposed = cast_transposed(weight, weight_peak)
+    return multiply(gradient, peak, transposed, weight_peak, weight.dtype, fast=True)
+
+
+def weight_gradient(
+    gradient: Tensor, peak: Tensor, x: Tensor, x_peak: Tensor, weight: Tensor, total: Tensor | None
+) -> Tensor:
+    """From the transposes. If it goes to `total`, the result is empty."""
+    if total is None:
+        return multiply(gradient, peak, x, x_peak, weight.dtype)
+    add_product(total.data, gradient, peak, x, x_peak)
+    return new_weight_gradient(weight, total)
+
+
+def new_weight_gradient(weight: Tensor, total: Tensor | None) -> Tensor:
+    return weight.new_empty(weight.shape if total is None else 0)

@@ -19,34 +19,41 @@ import torch
 from torch import Tensor
 
 from treadle_plugins.strategies import fp8_ops
-from treadle_plugins.strategies.fp8_ops import GRADIENTS, VALUES, cast, kernels, multiply
+from treadle_plugins.strategies.fp8_ops import GRADIENTS, VALUES, Matrix, cast, kernels, multiply
 
 WIDEST = 32_768
 """The longest row of v that one program of the kernel holds."""
 
 
-def feed_forward(x: Tensor, up: Tensor, down: Tensor, gates: int) -> Tensor:
-    rows: Tensor = _Fused.apply(x.flatten(0, -2), up, down, gates, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+def feed_forward(x: Tensor, up: Matrix, down: Matrix, gates: int) -> Tensor:
+    rows: Tensor = _Fused.apply(x.flatten(0, -2), *up, *down, gates, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return rows.view(*x.shape[:-1], -1)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, down: Tensor, gates: int, training: bool
-    ) -> Tensor:
-        groups, for_up = fp8_ops.forward_product(x, up, training)
+        ctx: Any, x: Tensor, up: Tensor, up_peak: Tensor | None, up_total: Tensor | None,
+        down: Tensor, down_peak: Tensor | None, down_total: Tensor | None,
+        gates: int, training: bool,
+    ) -> Tensor:  # fmt: skip
+        groups, for_up = fp8_ops.forward_product(x, up, up_peak, training)
         values, row_peaks, row_bounds = _activate(groups, gates)
         peak, bound = row_peaks.amax(), row_bounds.amax()
-        down8, _, down_peak = cast(down, None, VALUES, False)
-        ctx.save_for_backward(*for_up, groups, peak, bound, down, down_peak)
+        down8, _, down8_peak = cast(down, down_peak, VALUES, False)
+        ctx.save_for_backward(*for_up, up_total, groups, peak, bound, down, down8_peak, down_total)
         ctx.gates = gates
-        product = multiply(values, peak, down8, down_peak, x.dtype, fast=True)
+        product = multiply(values, peak, down8, down8_peak, x.dtype, fast=True)
         return (product * (row_peaks / peak)[:, None]).to(x.dtype)  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_backward(upstream, *ctx.saved_tensors, ctx.gates), None, None)
+        x_grad, up_grad, down_grad = _backward(upstream, *ctx.saved_tensors, ctx.gates)
+        _, up_needs, _, _, down_needs, *_ = ctx.needs_input_grad
+        return (
+            x_grad, up_grad if up_needs else None, None, None,
+            down_grad if down_needs else None, None, None, None, None,
+        )  # fmt: skip
 
 
 def _new_activations(groups: Tensor, _gates: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,35 +70,39 @@ def _activate(groups: Tensor, gates: int) -> tuple[Tensor, Tensor, Tensor]:
     return results
 
 
+# Its writes to the totals can't be declared, as accumulating.py explains.
 @torch.library.custom_op("treadle::fp8_swiglu_backward", mutates_args=())
 def _backward(
     upstream: Tensor, x_transposed: Tensor, x_peak: Tensor, up: Tensor, up_peak: Tensor,
-    groups: Tensor, values_peak: Tensor, bound: Tensor, down: Tensor, down_peak: Tensor, gates: int,
+    up_total: Tensor | None, groups: Tensor, values_peak: Tensor, bound: Tensor,
+    down: Tensor, down_peak: Tensor, down_total: Tensor | None, gates: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of `x`, `up` and `down`."""
     straight, transposed, peak = cast(upstream, None, GRADIENTS, True)
-    values_grad = multiply(
-        straight, peak, fp8_ops.cast_transposed(down, down_peak), down_peak, groups.dtype
-    )
+    values_grad = fp8_ops.input_gradient(straight, peak, down, down_peak)
     inner_peak = kernels().peak_of(values_grad) * bound
     inner, inner_transposed, values_transposed = kernels().swiglu_backward(
         groups.contiguous(), gates, values_grad, values_peak, inner_peak
     )
-    down_grad = multiply(transposed, peak, values_transposed, values_peak, down.dtype)
+    down_grad = fp8_ops.weight_gradient(
+        transposed, peak, values_transposed, values_peak, down, down_total
+    )
     del values_grad, values_transposed  # They are large, and the next results need the room.
     x_grad, up_grad = fp8_ops.backward_products(
-        (inner, inner_transposed, inner_peak), x_transposed, x_peak, up, up_peak
+        (inner, inner_transposed, inner_peak), x_transposed, x_peak, up, up_peak, up_total
     )
     return x_grad, up_grad, down_grad
 
 
 @_backward.register_fake
 def _(
-    upstream: Tensor, _x: Tensor, _x_peak: Tensor, up: Tensor, _up_peak: Tensor, _groups: Tensor,
-    _values_peak: Tensor, _bound: Tensor, down: Tensor, _down_peak: Tensor, _gates: int,
+    upstream: Tensor, _x: Tensor, _x_peak: Tensor, up: Tensor, _up_peak: Tensor,
+    up_total: Tensor | None, _groups: Tensor, _values_peak: Tensor, _bound: Tensor,
+    down: Tensor, _down_peak: Tensor, down_total: Tensor | None, _gates: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     x_grad = upstream.new_empty(len(upstream), up.shape[1])
-    return x_grad, up.new_empty(up.shape), down.new_empty(down.shape)
+    up_grad = fp8_ops.new_weight_gradient(up, up_total)
+    return x_grad, up_grad, fp8_ops.new_weight_gradient(down, down_total)
 
 
 _activate.register_fake(_new_activations)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
@@ -111,9 +112,10 @@ class FSDP2(_OnMesh):
     """Keep master weights, gradients and optimizer state in host memory. Much slower."""
     reshard: bool = True
     """Free each block's gathered weights after its forward pass. False is faster, and larger."""
-    sum_once: bool = False
+    sum_once: bool | Literal["auto"] = "auto"
     """Keep whole gradients through a step, and sum them over ranks once instead of after each
-    micro-batch. It sends less, and takes up to 4 bytes more for each weight that a rank runs."""
+    micro-batch. It sends less, and takes up to 4 bytes more for each weight that a rank runs.
+    `auto` keeps them, and the gathered weights too, if `train.micro_batch=auto` leaves the room."""
     pp: Degree = 1
     """Ranks that divide the blocks, as a pipeline. A step needs at least as many micro-batches."""
     interleave: Degree = 1
@@ -140,14 +142,14 @@ class FSDP2(_OnMesh):
             gathers=True,
             offload=self.offload,
             keeps_gathered=not self.reshard,
-            keeps_gradients=self.sum_once,
+            keeps_gradients=self.sum_once is True,
         )
         if plan.world_size % needed:
             raise Refused(
                 f"strategy: tp × cp × replicas = {needed} doesn't divide the {plan.world_size} "
                 f"device(s). Try: {self._dividing(plan, layout, needed)}"
             )
-        return layout
+        return _keeping_if_room(plan, layout) if self.sum_once == "auto" else layout
 
     def _with_stages_or_experts(self, plan: Plan) -> Layout:
         from treadle_plugins.strategies.stages import balanced
@@ -166,7 +168,7 @@ class FSDP2(_OnMesh):
             ep=self.ep,
             gathers=gathers,
             keeps_gathered=gathers and not self.reshard,
-            keeps_gradients=gathers and self.sum_once,
+            keeps_gradients=gathers and self.sum_once is True,
         )
 
     def _dividing(self, plan: Plan, layout: Layout, needed: int) -> str:
@@ -180,6 +182,27 @@ class FSDP2(_OnMesh):
         if key and plan.world_size % self.replicas == 0:
             return self._nearest(plan, layout, key)
         return devices
+
+
+def _keeping_if_room(plan: Plan, layout: Layout) -> Layout:
+    """`layout`, made to gather and sum once a step if no micro-batch must shrink for that."""
+    if plan.train.micro_batch != "auto" or plan.is_frozen or layout.offload:
+        return layout
+    keeping = dataclasses.replace(layout, keeps_gathered=True, keeps_gradients=True)
+    plain, kept = (
+        plan.replace(assumed_layout=each, assumed_network=plan.network)
+        for each in (layout, keeping)
+    )
+    train, phases = plan.train, plan.train.phases.values()
+    batches = {train.global_batch, *(phase.global_batch or train.global_batch for phase in phases)}
+    lengths = {train.seq_len, *(phase.seq_len or train.seq_len for phase in phases)}
+    pays = False
+    for shape in itertools.product(batches, lengths):
+        sized = plain.sized(*shape)
+        if not kept.sized(*shape).memory(sized.micro_batch).fits:
+            return layout
+        pays |= sized.micro_batch < sized.rank_batch
+    return keeping if pays else layout
 
 
 @dataclass(kw_only=True)

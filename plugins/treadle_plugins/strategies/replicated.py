@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from treadle.nn import Shard
-from treadle_plugins.strategies import accumulating
+from treadle_plugins.strategies import accumulating, fp8
 from treadle_plugins.strategies.engine import MeshEngine
 from treadle_plugins.strategies.slots import Slot
 
@@ -62,11 +62,7 @@ class ReplicatedEngine(MeshEngine):
                 parameter.grad = total.data
             else:
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total.data))
-            for module, attribute in slot.holders:
-                if module is self.root.network.head_layer and attribute == "weight":
-                    self.root.head_gradient = total.data
-                elif attribute == "weight" and self.working_type != torch.float32:
-                    accumulating.adopt(module, total)
+            accumulating.connect(self.root, slot, total, self.working_type)
         return flat
 
     def weights_changed(self) -> None:
@@ -89,6 +85,8 @@ class ReplicatedEngine(MeshEngine):
     def before_pass(self, first: bool, last: bool) -> float:
         if first:
             torch._foreach_zero_(self._buckets)
+            for block in self.blocks if self.plan.precision == "fp8" else ():
+                fp8.find_peaks(block)
         self._entered = [] if last else None
         self._unsummed = [*reversed(range(len(self.blocks))), len(self.blocks)]
         return 1.0

@@ -23,6 +23,7 @@ from treadle_plugins.strategies.blocks import hide_hooks_from_selection
 from treadle_plugins.strategies.engine import MeshEngine
 from treadle_plugins.strategies.expert_parallel import experts_in
 from treadle_plugins.strategies.slots import Slot
+from treadle_plugins.strategies.whole_gradients import SharingMemory, WholeGradients
 
 
 class ShardedEngine(MeshEngine):
@@ -68,7 +69,15 @@ class ShardedEngine(MeshEngine):
             )
             if module in experts and self.plan.train.recompute == "selective":
                 hide_hooks_from_selection(module)
-        _reduce_unused_parameters(self._modules, layout.keeps_gradients)
+        self._whole: WholeGradients | None = None
+        if layout.keeps_gradients:
+            groups = _groups_of(self._modules)
+            self._whole = WholeGradients(self.root, slots, groups, self.device, self.working_type)
+            if on_gpu and self.master_type == torch.float32 and not layout.offload:
+                for module in self._modules:
+                    module.set_custom_reduce_scatter(SharingMemory())
+        else:
+            _reduce_unused_parameters(self._modules)
         self._sharded: dict[str, Any] = {
             name: slot.tensor for name, slot in slots.items() if name not in unsharded
         }
@@ -106,9 +115,16 @@ class ShardedEngine(MeshEngine):
         if first:
             for parameter in self._sharded.values():
                 parameter.grad = None
+            if self._whole is not None:
+                self._whole.start_step()
         for root in self.roots:
             self.before_backward(root, last)
-        return self.mesh.state.size * self.mesh.replica.size  # FSDP2 averages; a sum is wanted.
+        return self._loss_factor
+
+    @property
+    def _loss_factor(self) -> int:
+        """FSDP2 averages, and a sum is wanted. But the head adds to whole gradients by itself."""
+        return self.mesh.state.size * self.mesh.replica.size if self._whole is None else 1
 
     def before_backward(self, root: Any, last: bool) -> None:
         root.set_requires_gradient_sync(last or not self.plan.layout.keeps_gradients)
@@ -117,29 +133,30 @@ class ShardedEngine(MeshEngine):
         root.set_reshard_after_backward(last, recurse=self.plan.layout.keeps_gathered)
 
     def after_passes(self) -> None:
-        # The loss's factor undoes an average over `state`. The experts' was over `expert_state`.
-        if (correction := self.mesh.expert_state.size / self.mesh.state.size) != 1:
-            for name, gradient in self.gradients().items():
-                if self.slots[name].first_expert is not None:
-                    gradient.mul_(correction)
+        """Undo as much of FSDP2's averaging as the loss's factor didn't."""
+        mesh = self.mesh
+        for name, gradient in self.gradients().items():
+            axis = mesh.state if self.slots[name].first_expert is None else mesh.expert_state
+            if (correction := axis.size * mesh.replica.size / self._loss_factor) != 1:
+                gradient.mul_(correction)
         super().after_passes()
 
 
-def _reduce_unused_parameters(modules: list[Any], keeps_gradients: bool) -> None:
+def _groups_of(modules: list[Any]) -> list[Any]:
+    return [group for module in modules if (group := module._get_fsdp_state()._fsdp_param_group)]
+
+
+def _reduce_unused_parameters(modules: list[Any]) -> None:
     """Ranks must reduce the same parameters, even an expert that only some of them used."""
-    # torch 2.11 has no such switch. Its zeros are bf16, and don't go with fp32 sums that were kept.
-    if hasattr(modules[-1], "set_reduce_scatter_unused_params") and not keeps_gradients:
+    if hasattr(modules[-1], "set_reduce_scatter_unused_params"):  # torch 2.11 has no such switch.
         for module in modules:
             module.set_reduce_scatter_unused_params(True, recurse=False)
         return
-    for module in modules:
-        if group := module._get_fsdp_state()._fsdp_param_group:
-            group.post_backward = partial(_after_zeros, group, group.post_backward)
+    for group in _groups_of(modules):
+        group.post_backward = partial(_after_zeros, group, group.post_backward)
 
 
 def _after_zeros(group: Any, post_backward: Any, *arguments: Any) -> None:
-    if not all(hasattr(parameter, "_unsharded_param") for parameter in group.fsdp_params):
-        return  # It has never run. Told to keep its gradients, FSDP2 would fail to find them.
     if group.is_unsharded:
         for parameter in group.fsdp_params:
             whole = parameter.unsharded_param

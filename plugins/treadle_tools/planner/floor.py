@@ -38,6 +38,6 @@ class MemoryFloor:
         values = saved * layout.stages * step.tokens / (layout.cp * layout.tp)
         if layout.keeps_gathered:
             values += run_here
-        if layout.keeps_gradients and step.passes > 1:  # They stand in for the sharded ones.
+        if layout.keeps_gradients:  # They stand in for the sharded ones.
             state += 4 * (run_here - stored_here)
         return state + values * self._value_bytes

@@ -9,7 +9,7 @@ moment, by the loss or by one block's backward pass, so the larger of the two co
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -71,7 +71,7 @@ def _estimate(plan: Plan, part: Part, micro_batch: int) -> Memory:
     saved_frozen = 0 if plan.unsaved else _frozen_bytes(plan.network, plan)
     return Memory(
         weights=int(_weights(plan, part) + _frozen_models(plan)),
-        gradients=int(_gradients(plan, part, micro_batch)),
+        gradients=int(_gradients(plan, part)),
         optimizer=int(_trained_here(plan, part) * plan.optimizer.state_bytes),
         activations=int(kept + _frozen_states(plan)),
         workspace=int(max(loss, backward, _frozen_pass(plan, tokens))),
@@ -170,18 +170,26 @@ def _frozen_pass(plan: Plan, tokens: float) -> float:
     return max(needs)
 
 
-def _gradients(plan: Plan, part: Part, micro_batch: int) -> float:
+def _gradients(plan: Plan, part: Part) -> float:
     """The stored gradients and, if they are sharded, the whole ones that wait to be summed."""
     stored, blocks = _trained_here(plan, part) * _master(plan), part.blocks
-    if not plan.layout.gathers:  # A block's experts get a gradient of their own, which is added.
-        experts = max((sum(map(_trained, _experts(block))) for block in blocks), default=0)
-        return stored + experts * _working(plan)
-    if plan.layout.keeps_gradients and micro_batch < plan.rank_batch:
-        # The last pass frees each block's whole gradients as it makes the stored ones.
-        stored = _run_here(_trained, part.module, plan) * _FP32
+    if not plan.layout.gathers:
+        return stored + _passing_gradients(plan, blocks)
     head = _run_here(_trained, plan.network.head_layer, plan) if part.has_head else 0
     largest = max((_run_here(_trained, block, plan) for block in blocks), default=0)
+    if plan.layout.keeps_gradients:  # The last pass frees each block's as it makes the stored ones.
+        whole_gradients = _run_here(_trained, part.module, plan) * _FP32
+        return whole_gradients + largest * _FP32 + _passing_gradients(plan, blocks)
     return stored + head * _working(plan) + largest * (_working(plan) + _FP32)
+
+
+def _passing_gradients(plan: Plan, blocks: Sequence[nn.Module]) -> float:
+    """Without their kernels, a block's experts get a gradient of their own, which is then added."""
+    on_hopper = plan.hardware.kind == "cuda" and plan.hardware.capability[0] == 9
+    if on_hopper and plan.compile and _working(plan) == 2 and plan.train.recompute != "selective":
+        return 0
+    experts = max((sum(map(_trained, _experts(block))) for block in blocks), default=0)
+    return experts / plan.layout.ep * _working(plan)
 
 
 def _loss(plan: Plan, tokens: float) -> float:
@@ -193,7 +201,8 @@ def _loss(plan: Plan, tokens: float) -> float:
     has_kernels = plan.compile and plan.hardware.kind == "cuda"
     if working != _FP32 and not has_kernels:  # The softmax then works on a copy in fp32.
         needed += logits * _FP32
-    if plan.layout.gathers and head.requires_grad:  # It can't be added straight to a shard.
+    if plan.layout.gathers and not plan.layout.keeps_gradients and head.requires_grad:
+        # It can't be added straight to a shard.
         needed += rows * width * _FP32
     if plan.network.structure.head_weight:  # The matrix that it makes, and that one's gradient.
         needed += rows * width * (2 * working + _FP32)

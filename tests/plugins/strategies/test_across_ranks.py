@@ -29,7 +29,8 @@ def engine_of(*overrides):
     engine, _ = build_engine(plan, peers.fabric)
     torch.manual_seed(0)
     for shard in engine.parameters.values():
-        shard.local.normal_(0, 0.2)
+        own = zip(shard.offset, shard.local.shape, strict=True)
+        shard.local.copy_(0.2 * torch.randn(shard.shape)[*(slice(at, at + n) for at, n in own)])
     engine.weights_changed()
     return plan, engine
 
@@ -70,8 +71,7 @@ def test_ddp_sums_the_right_gradients_when_ranks_skip_different_blocks():
 
 def sum_once_with_unused_weights():
     def gradients(*overrides):
-        settings = ["strategy=fsdp2", "train.precision=bf16", "model.layers=4", *overrides]
-        _, engine = engine_of(*settings)
+        _, engine = engine_of("train.precision=bf16", "model.layers=4", *overrides)
         network, blocks, passes = engine.root.network, engine.blocks, iter(range(3))
         network.all_blocks = network.blocks  # FSDP2 finds them in the tree of modules.
         first, early, late, never = blocks
@@ -91,10 +91,12 @@ def sum_once_with_unused_weights():
         engine.forward_backward([batch_of(2, 16)] * 3)
         return engine.gradients()
 
-    expected = gradients()
+    # `ddp` too adds up in fp32 and sums once. A shard is half of the rows.
+    whole = gradients("strategy=ddp")
+    expected = {name: gradient.chunk(2)[dist.get_rank()] for name, gradient in whole.items()}
     assert sum(not gradient.any() for gradient in expected.values()) == 6  # Those of `never`.
     for reshard in ("true", "false"):
-        got = gradients("strategy.sum_once=true", f"strategy.reshard={reshard}")
+        got = gradients("strategy=fsdp2", "strategy.sum_once=true", f"strategy.reshard={reshard}")
         torch.testing.assert_close(got, expected)
 
 

@@ -8,8 +8,9 @@ from torch import nn
 
 from treadle.nn import Head
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
-from treadle_plugins.strategies import fp8
+from treadle_plugins.strategies import fp8, fp8_ops
 from treadle_plugins.strategies.fp8_head import Fp8Head
+from treadle_plugins.strategies.fp8_ops import VALUES
 
 GPU = pytest.mark.gpu
 
@@ -55,6 +56,20 @@ def test_the_fused_swiglu_is_as_accurate_as_torchao(inner, gates, outlier, devic
     assert layers[0].fuses_with(layers[1])
     for got, theirs, expected in zip(results(layers), results(torchao), exact, strict=True):
         assert (got - expected).norm() <= 1.1 * (theirs - expected).norm()
+
+
+@GPU
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "tokens"), [(8208, 4096), (8208, 144), (8208, 4112), (208, 144)])
+def test_a_product_is_added_to_its_total(rows, tokens, dtype, device="cuda"):
+    """The first two suit the matmul that adds, and end in parts of tiles."""
+    a, b = (torch.randn(n, tokens, device=device) for n in (rows, 2064))
+    a_peak, b_peak = fp8_ops.peak_of(a), fp8_ops.peak_of(b)
+    a, b = fp8_ops.plain_cast(a, a_peak, fp8_ops.GRADIENTS), fp8_ops.plain_cast(b, b_peak, VALUES)
+    total = (tokens**0.5 * torch.randn(rows, 2064, device=device)).to(dtype)
+    expected = total + fp8_ops.multiply(a, a_peak, b, b_peak, torch.float32)
+    fp8_ops.add_product(total, a, a_peak, b, b_peak)
+    assert (total - expected).norm() <= 3e-3 * expected.norm()
 
 
 def head_results(kind, dtype, device, tokens, mode, kernels=False):

@@ -9,10 +9,15 @@ from treadle.loop import weights
 from treadle.nn import Batch
 from treadle.ranks.peers import Peers
 from treadle.testing import run
+from treadle_plugins.strategies import accumulating
 
 SHAPE = ["model.layers=2", "model.width=128", "model.heads=4", "train.seq_len=128"]
 BERT = ["model=bert", "objective=mlm", "objective.rate=1"]
 FP8_HEAD = ["train.precision=fp8", "train.fp8_head=true"]
+ONCE = ["strategy=fsdp2", "strategy.reshard=false", "strategy.sum_once=true"]
+# Every token uses every expert, as bf16 would route a few tokens otherwise than fp32 does.
+MOE = ["model=llama_moe", "model.experts=3", "model.active=3", "model.expert_ffn=256"]
+MOE += ["model.layers=2", "model.width=256", "model.heads=4"]
 GPU = pytest.mark.gpu
 
 
@@ -45,6 +50,16 @@ def gradients(overrides, device, masked):
         ("cpu", [], ["optimizer=lean_adamw"], 0.03),
         ("cpu", [], ["train.precision=fp8"], 0.25),
         ("cpu", [], FP8_HEAD, 0.25),
+        ("cpu", ["model=gpt"], [*ONCE, "train.precision=bf16"], 0.06),
+        ("cpu", [], [*ONCE, *FP8_HEAD], 0.25),
+        pytest.param("cuda", ["model=gpt"], ONCE, 0.03, marks=GPU),
+        pytest.param("cuda", [], ONCE, 0.03, marks=GPU),
+        pytest.param("cuda", [], [*ONCE, *FP8_HEAD], 0.25, marks=GPU),
+        pytest.param("cuda", MOE, [], 0.03, marks=GPU),
+        pytest.param("cuda", MOE, ONCE, 0.03, marks=GPU),
+        pytest.param("cuda", MOE, ["strategy=fsdp2", "train.recompute=full"], 0.03, marks=GPU),
+        pytest.param("cuda", MOE, ["train.recompute=selective"], 0.03, marks=GPU),
+        pytest.param("cuda", MOE, ["optimizer=lean_adamw"], 0.03, marks=GPU),
         pytest.param("cuda", ["model=gpt"], [], 0.03, marks=GPU),
         pytest.param("cuda", ["model=gpt"], ["strategy=fsdp2"], 0.03, marks=GPU),
         pytest.param("cuda", ["model=gpt"], ["train.recompute=full"], 0.03, marks=GPU),
@@ -60,6 +75,8 @@ def gradients(overrides, device, masked):
         pytest.param("cuda", [], ["train.recompute=full", "optimizer=lean_adamw"], 0.03, marks=GPU),
         pytest.param("cuda", ["objective.mask_documents=true"], [], 0.03, marks=GPU),
         pytest.param("cuda", [], ["train.precision=fp8"], 0.25, marks=GPU),
+        pytest.param("cuda", ["model=gpt"], ["train.precision=fp8"], 0.25, marks=GPU),
+        pytest.param("cuda", [], [*FP8_HEAD, "optimizer=lean_adamw"], 0.25, marks=GPU),
         pytest.param("cuda", [], ["strategy=fsdp2"], 0.03, marks=GPU),
         pytest.param("cuda", [], ["strategy=fsdp2", "train.precision=fp8"], 0.25, marks=GPU),
     ],
@@ -88,6 +105,15 @@ def test_bf16_on_several_ranks_follows_fp32(layout):
         assert tiny.series(got, name) == pytest.approx(tiny.series(expected, name), rel=0.02)
 
 
+def test_an_embeddings_bf16_total_keeps_the_many_small_gradients_of_a_common_token():
+    """Added one by one, they would stop counting at 256."""
+    layer, total = torch.nn.Embedding(5, 8).bfloat16(), torch.ones(5, 8).bfloat16()
+    accumulating.adopt(layer, total)
+    layer(torch.tensor([3, *[1] * 1023, 0, 3])).sum().backward()
+    assert layer.weight.grad is None
+    assert total.tolist() == [[value] * 8 for value in (2, 1024, 1, 3, 1)]
+
+
 def test_compiled_tensor_parallel_blocks_follow_eager_ones():
     options = ["train.precision=bf16", "model.layers=1", "train.steps=3", "train.eval_tokens=0"]
     expected = run(tiny.FILE, [*options, "run.name=plain"])
@@ -95,6 +121,15 @@ def test_compiled_tensor_parallel_blocks_follow_eager_ones():
     got = run(tiny.FILE, [*options, *layout, "train.compile=true"])
     assert "uncompiled" not in got.log(0).read_text()
     for name in ("train/loss", "train/grad_norm"):
+        assert tiny.series(got, name) == pytest.approx(tiny.series(expected, name), rel=0.02)
+
+
+def test_compiled_blocks_add_to_whole_gradients_that_are_freed_between_steps():
+    options = ["train.precision=bf16", "model.layers=1", "train.steps=3", "train.micro_batch=2"]
+    expected = run(tiny.FILE, [*options, "run.name=plain"])
+    got = run(tiny.FILE, [*options, *ONCE, "launcher.devices=2", "train.compile=true"])
+    assert "uncompiled" not in got.log(0).read_text()
+    for name in ("train/loss", "train/grad_norm", "val/loss"):
         assert tiny.series(got, name) == pytest.approx(tiny.series(expected, name), rel=0.02)
 
 

@@ -38,12 +38,12 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        return x[tokens]
+        return _spread(x, tokens, places)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (places,) = ctx.saved_tensors
-        return gradient[places].sum(1), None, None
+        return _collect(gradient, places), None, None
 
 
 class _Collect(torch.autograd.Function):
@@ -51,13 +51,58 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(tokens)
-        return rows[places].sum(1)
+        ctx.save_for_backward(tokens, places)
+        return _collect(rows, places)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (tokens,) = ctx.saved_tensors
-        return gradient[tokens], None, None
+        return _spread(gradient, *ctx.saved_tensors), None, None
+
+
+def _spread(x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+    if x.is_cuda and torch.compiler.is_compiling():
+        return _route(x, places, False)  # type: ignore[no-any-return]
+    return x[tokens]
+
+
+def _collect(rows: Tensor, places: Tensor) -> Tensor:
+    if rows.is_cuda and torch.compiler.is_compiling():
+        return _route(rows, places, True)  # type: ignore[no-any-return]
+    return rows[places].sum(1)
+
+
+def _new_routed(source: Tensor, places: Tensor, collect: bool) -> Tensor:
+    return source.new_empty(places.shape[0] if collect else places.numel(), source.shape[1])
+
+
+@torch.library.custom_op("treadle::route", mutates_args=())
+def _route(source: Tensor, places: Tensor, collect: bool) -> Tensor:
+    from treadle_plugins.models.kernels.routing_kernels import route  # Needs Triton.
+
+    result = _new_routed(source, places, collect)
+    route(*((result, source) if collect else (source, result)), places, collect)
+    return result
+
+
+_route.register_fake(_new_routed)
+
+
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in fp32. A GPU's bf16 matmul sums in fp32, so it need only not round."""
+    if x.is_cuda and x.dtype == weight.dtype == torch.bfloat16:
+        return _wide_matmul(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+    return functional.linear(x.float(), weight.float())
+
+
+@torch.library.custom_op("treadle::wide_matmul", mutates_args=())
+def _wide_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+def _wide_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    x, weight = ctx.saved_tensors
+    gradient = gradient.to(x.dtype)
+    return gradient @ weight, gradient.T @ x
 
 
 @torch.library.custom_op("treadle::grouped_matmul", mutates_args=())
@@ -120,3 +165,5 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None,
 grouped_matmul.register_autograd(_backward, setup_context=_keep_inputs)
 grouped_matmul.register_fake(lambda rows, stack, _: rows.new_empty(rows.shape[0], stack.shape[2]))
 _grouped_outer.register_fake(lambda a, b, sizes: a.new_empty(len(sizes), a.shape[1], b.shape[1]))
+_wide_matmul.register_autograd(_wide_backward, setup_context=_keep_inputs)
+_wide_matmul.register_fake(lambda x, weight: x.new_empty(len(x), len(weight), dtype=torch.float32))

@@ -47,17 +47,17 @@ def _product(tile, x, weight, rows, N, K, LAYOUT: tl.constexpr, low=None, thin=N
             pair = matrix.load([column // 2 // LAYOUT * 2, column // 2 % LAYOUT, k])
             part = pair.reshape(COLUMNS, DEPTH).T
         z = tl.dot(inputs.load([row, k]), part, z)
-    left, right = _halves(z)
+    left, right = halves(z)
     return row, column, left, right
 
 
 @triton.jit
-def _halves(z):  # type: ignore[no-untyped-def]
+def halves(z):  # type: ignore[no-untyped-def]
     return z.reshape(ROWS, 2, z.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
-def _sigmoid(x):  # type: ignore[no-untyped-def]
+def sigmoid_of(x):  # type: ignore[no-untyped-def]
     """With one special-function instruction, and not two. Its error is below bf16's."""
     tanh: tl.constexpr = "tanh.approx.f32 $0, $1;"
     return 0.5 * tl.inline_asm_elementwise(tanh, "=f,f", [0.5 * x], tl.float32, True, 1) + 0.5
@@ -68,11 +68,11 @@ def _gelu(z, bias, values, slopes, row, column, EXACT: tl.constexpr):  # type: i
     z += tl.load(bias + column + tl.arange(0, z.shape[1])).to(tl.float32)[None, :]
     if EXACT:  # The fit turns back after |z| = 7, where Φ has long been 0 or 1.
         a, b, c, square = 1.5950157686, 0.0740112921, -0.000703033578, tl.minimum(z * z, 49.0)
-        gate = _sigmoid(z * (a + square * (b + c * square)))
+        gate = sigmoid_of(z * (a + square * (b + c * square)))
         growth = a + square * (3 * b + 5 * c * square)
     else:
         a, b, square = 1.5957691216057308, 0.07135481627260025, z * z
-        gate = _sigmoid(z * (a + b * square))
+        gate = sigmoid_of(z * (a + b * square))
         growth = a + 3 * b * square
     value = z * gate
     values.store([row, column], value.to(values.dtype))
@@ -87,7 +87,7 @@ def _gelu_matmul_kernel(  # type: ignore[no-untyped-def]
     tiles = tl.cdiv(rows, ROWS) * (N // COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row, column, left, right = _product(tile, x, weight, rows, N, K, "forward")
-        quarters = _halves(left) + _halves(right)
+        quarters = halves(left) + halves(right)
         for index in tl.static_range(4):
             _gelu(quarters[index], bias, values, slopes, row, column + 64 * index, EXACT)
 
@@ -115,7 +115,7 @@ def _swiglu_matmul_kernel(  # type: ignore[no-untyped-def]
         start = column - column // 2 % GATES
         groups.store([row, start], gate.to(groups.dtype))
         groups.store([row, start + GATES], up.to(groups.dtype))
-        values.store([row, column // 2], (gate * _sigmoid(gate) * up).to(values.dtype))
+        values.store([row, column // 2], (gate * sigmoid_of(gate) * up).to(values.dtype))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -130,26 +130,26 @@ def _unswiglu_matmul_kernel(  # type: ignore[no-untyped-def]
             start = 2 * (column + 128 * index) - (column + 128 * index) % GATES
             gate = groups.load([row, start]).to(tl.float32)
             up = groups.load([row, start + GATES]).to(tl.float32)
-            sigmoid = _sigmoid(gate)
+            sigmoid = sigmoid_of(gate)
             gradient = (left, right)[index] * sigmoid
             inner.store([row, start + GATES], (gradient * gate).to(inner.dtype))
             inner.store([row, start], (gradient * up * (1 + gate * (1 - sigmoid))).to(inner.dtype))
 
 
-def _tiles(tensor: Tensor, *shape: Any) -> TensorDescriptor:
+def tiles_of(tensor: Tensor, *shape: Any) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(tensor.contiguous(), [int(size) for size in shape])
 
 
-def _grid(x: Tensor) -> tuple[int]:
+def program_grid(x: Tensor) -> tuple[int]:
     return (torch.cuda.get_device_properties(x.device).multi_processor_count,)
 
 
 def gelu_matmul(
     x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, slopes: Tensor, exact: bool
 ) -> None:
-    _gelu_matmul_kernel[_grid(x)](
-        _tiles(x, ROWS, DEPTH), _tiles(weight, COLUMNS, DEPTH),
-        _tiles(values, ROWS, 64), _tiles(slopes, ROWS, 64), bias, len(x), *weight.shape, exact,
+    _gelu_matmul_kernel[program_grid(x)](
+        tiles_of(x, ROWS, DEPTH), tiles_of(weight, COLUMNS, DEPTH),
+        tiles_of(values, ROWS, 64), tiles_of(slopes, ROWS, 64), bias, len(x), *weight.shape, exact,
         num_warps=8, num_stages=4,
     )  # fmt: skip
 
@@ -158,9 +158,9 @@ def slope_matmul(upstream: Tensor, weight: Tensor, slopes: Tensor, inner: Tensor
     """Fill `inner`, and return the sum of its rows."""
     bands, columns = triton.cdiv(len(slopes), int(ROWS)), slopes.shape[1]
     sums = slopes.new_empty(bands, columns, dtype=torch.float32)
-    _slope_matmul_kernel[_grid(upstream)](
-        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, COLUMNS),
-        _tiles(slopes, ROWS, 128), _tiles(inner, ROWS, 128), sums, len(slopes), *weight.T.shape,
+    _slope_matmul_kernel[program_grid(upstream)](
+        tiles_of(upstream, ROWS, DEPTH), tiles_of(weight, DEPTH, COLUMNS),
+        tiles_of(slopes, ROWS, 128), tiles_of(inner, ROWS, 128), sums, len(slopes), *weight.T.shape,
         num_warps=8, num_stages=3,
     )  # fmt: skip
     return sums.sum(0).to(slopes.dtype)
@@ -173,11 +173,11 @@ def swiglu_matmul(
     """`added` is a second `x` and `weight`, DEPTH wide, whose product joins the first's."""
     low = thin = None
     if added is not None:
-        low = _tiles(added[0], ROWS, DEPTH)
-        thin = _tiles(added[1].unflatten(0, (-1, gates)), 2, 128, DEPTH)
-    _swiglu_matmul_kernel[_grid(x)](
-        _tiles(x, ROWS, DEPTH), _tiles(weight.unflatten(0, (-1, gates)), 2, 128, DEPTH),
-        _tiles(values, ROWS, 128), _tiles(groups, ROWS, 128), gates, len(x), *weight.shape,
+        low = tiles_of(added[0], ROWS, DEPTH)
+        thin = tiles_of(added[1].unflatten(0, (-1, gates)), 2, 128, DEPTH)
+    _swiglu_matmul_kernel[program_grid(x)](
+        tiles_of(x, ROWS, DEPTH), tiles_of(weight.unflatten(0, (-1, gates)), 2, 128, DEPTH),
+        tiles_of(values, ROWS, 128), tiles_of(groups, ROWS, 128), gates, len(x), *weight.shape,
         low, thin, num_warps=8, num_stages=4,
     )  # fmt: skip
 
@@ -189,9 +189,9 @@ def unswiglu_matmul(
     """`added` is a second `upstream` and `weight`, as in `swiglu_matmul`."""
     low = thin = None
     if added is not None:
-        low, thin = _tiles(added[0], ROWS, DEPTH), _tiles(added[1], DEPTH, COLUMNS)
-    _unswiglu_matmul_kernel[_grid(upstream)](
-        _tiles(upstream, ROWS, DEPTH), _tiles(weight, DEPTH, COLUMNS),
-        _tiles(groups, ROWS, 128), _tiles(inner, ROWS, 128), gates, len(groups), *weight.T.shape,
-        low, thin, num_warps=8, num_stages=3,
+        low, thin = tiles_of(added[0], ROWS, DEPTH), tiles_of(added[1], DEPTH, COLUMNS)
+    _unswiglu_matmul_kernel[program_grid(upstream)](
+        tiles_of(upstream, ROWS, DEPTH), tiles_of(weight, DEPTH, COLUMNS),
+        tiles_of(groups, ROWS, 128), tiles_of(inner, ROWS, 128), gates, len(groups),
+        *weight.T.shape, low, thin, num_warps=8, num_stages=3,
     )  # fmt: skip

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from treadle.nn import Experts
-from treadle_plugins.models.kernels.expert_ops import grouped_matmul
+from treadle_plugins.models.kernels import expert_feed_forward
+from treadle_plugins.models.kernels.expert_ops import grouped_matmul, wide_linear
 from treadle_plugins.models.llama_moe.mixture import Mixture
 
 
@@ -29,7 +30,7 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each token's chosen experts, their weights, and its probabilities for all experts."""
-        logits = functional.linear(x.float(), self.weight.float())
+        logits = wide_linear(x, self.weight)
         scores = logits.softmax(-1) if self.softmax else logits.sigmoid()
         chosen = (scores.detach() + self.bias).topk(self.active).indices
         weights = scores.gather(-1, chosen)
@@ -76,6 +77,8 @@ class SwiGLUExperts(Experts):
         self.down = GroupedLinear(mixture.experts, mixture.expert_ffn, width)
 
     def forward(self, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
+        if expert_feed_forward.suits(rows, self.gate_up, self.down):
+            return expert_feed_forward.feed_forward(rows, weights, sizes, self.gate_up, self.down)
         gate, up = self.gate_up(rows, sizes).chunk(2, dim=-1)
         # Weighing before `down` joins SwiGLU's kernel, and backward then needs no output of `down`.
         inner = functional.silu(gate) * up * weights[:, None].to(rows.dtype)
