@@ -10,6 +10,7 @@ tuning      the same with 105 million tokens for AdamW and half of them for Muon
 
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -47,7 +48,7 @@ RUNS = {
         "fp8 head": [*LONG, "train.precision=fp8", "train.fp8_head=true"],
     },
     "muon": rivals(400, (3e-4, 6e-4, 1.2e-3), 240, (1e-3, 2e-3, 4e-3)),
-    "tuning": rivals(3200, (6e-4, 1.2e-3, 2.4e-3), 1680, (2e-3, 4e-3, 8e-3)),
+    "tuning": rivals(3200, (3e-4, 6e-4, 1.2e-3, 2.4e-3), 1680, (2e-3, 4e-3, 8e-3, 1.6e-2)),
 }
 
 
@@ -57,7 +58,7 @@ def main(pattern, corpus, *overrides):
     shared += ["~callbacks.checkpoint", *overrides]
     with tempfile.TemporaryDirectory() as scratch:
         path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-        env = os.environ | {"PYTHONPATH": path, "GPU_LOCK": f"{scratch}/lock"}
+        env = {"GPU_LOCK": f"{scratch}/lock", **os.environ, "PYTHONPATH": path}
         running = {
             name: subprocess.Popen(
                 [
@@ -88,10 +89,9 @@ def main(pattern, corpus, *overrides):
 
 
 def summary(rows):
-    """The time leaves out validation, and takes the first interval, which compiles, as the rest."""
-    timed = rows[2:]
-    tokens = (rows[-1]["train/tokens"] - rows[1]["train/tokens"]) / len(timed)
-    seconds = sum(tokens / row["perf/tokens_per_s"] for row in timed) * (1 + 1 / len(timed))
+    """The time is that of all tokens at the log intervals' median rate."""
+    rate = statistics.median(row["perf/tokens_per_s"] for row in rows[1:])
+    seconds = rows[-1]["train/tokens"] / rate
     losses = f"validation loss {rows[0]['val/loss']:.4f} → {rows[-1]['val/loss']:.4f}"
     return f"{losses} in {seconds:.1f} s, {rows[-1].get('perf/peak_gib', 0):.2f} GiB"
 

@@ -5,6 +5,9 @@ python tests/benchmarks/load_and_save.py .venv/bin/treadle OTHER/bin/treadle [--
 The model is that of timed_weights.py, without Llama's large vocabulary. A save ends when it is on
 the disk and committed. To reload is to verify that checkpoint and start a child run from its
 weights and optimizer, with none of it in the page cache. TMPDIR chooses the disk.
+
+With PRETRAINED set to a model's folder, such as lora/random_8b.py writes, it times only how long
+the whole command takes to have that model's weights in place, again from the disk.
 """
 
 import collections
@@ -14,9 +17,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 RECIPE = Path(__file__).with_name("timed_weights.py")
 
 
@@ -26,12 +30,23 @@ def timed(program, *overrides):
     return {what: float(s) for what, s in re.findall(r"^timed (\w+) (\S+)", done.stdout, re.M)}
 
 
+def drop_from_cache(folder):
+    for path in Path(folder).rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def one_turn(program, overrides, scratch):
     overrides = [*overrides, f"run.cache={scratch}/cache"]
+    if folder := os.environ.get("PRETRAINED"):
+        drop_from_cache(folder)
+        overrides += ["model=llama", f"model.pretrained={folder}", "tokenizer=hf"]
+        overrides += [f"tokenizer.path={folder}", "callbacks.checkpoint=null"]
+        began = time.time()
+        return {"load": timed(program, *overrides, f"run.dir={scratch}/run")["until"] - began}
     first = timed(program, *overrides, f"run.dir={scratch}/first")
-    for path in Path(scratch).rglob("*.safetensors"):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_cache(scratch)
     child = [f"run.parent={scratch}/first", "train.steps=2"]
     child += ["callbacks.checkpoint=null", f"run.dir={scratch}/child"]
     second = timed(program, *overrides, *child)

@@ -139,7 +139,7 @@ def llama(shape, chunks, fp8):
 
     if not hasattr(fsdp, "DataParallelMeshDims"):  # Newer than torch 2.11, and unused on one GPU.
         fsdp.DataParallelMeshDims = object
-    from torchao.float8 import Float8GemmConfig, Float8LinearConfig, convert_to_float8_training
+    from torchao.float8 import convert_to_float8_training
     from torchtitan.components.loss import ChunkedLossWrapper
     from torchtitan.config import CompileConfig
     from torchtitan.distributed import ParallelDims
@@ -153,9 +153,7 @@ def llama(shape, chunks, fp8):
     keep_stream_in_bf16(model.tok_embeddings)
     model.norm.compile()
     if fp8:
-        # Fast sums for the inputs' gradients are not torchao's default, but they are Treadle's.
-        fast = Float8LinearConfig(gemm_config_grad_input=Float8GemmConfig(use_fast_accum=True))
-        convert_to_float8_training(model.layers, config=fast)
+        convert_to_float8_training(model.layers)
     compiling, one_gpu = CompileConfig(enable=True), ParallelDims(*[1] * 6, world_size=1)
     apply_compile(model, compile_config=compiling, parallel_dims=one_gpu)
     chunked = ChunkedLossWrapper.Config(num_chunks=chunks).build(compile_config=compiling)

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 SHORT = ["train.steps=1", "train.eval_tokens=1024"]
 
 

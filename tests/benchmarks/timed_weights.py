@@ -31,6 +31,7 @@ class TimedSingle(Single):
 class Stopwatch(Callback):
     def on_start(self, ctx):
         report("load")
+        print(f"\ntimed until {time.time()}", flush=True)
 
     def on_end(self, ctx):
         began["save"] = time.perf_counter()

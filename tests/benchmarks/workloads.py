@@ -4,11 +4,9 @@ The environment variable WORKLOAD chooses the shape.
 """
 
 import collections
-import gc
 import json
 import os
 import re
-import time
 from dataclasses import dataclass
 
 from card_readings import CardReadings
@@ -56,23 +54,17 @@ KINDS = {
 class KernelTimes(Callback):
     """Profiles the last step, and writes the GPU's milliseconds by kernel and by kind.
 
-    It also notes the card's clock and power, in the timed steps and in the profiled one, and how
-    long Python collected garbage in the timed ones.
+    It also notes the card's clock and power, in the timed steps and in the profiled one.
     """
-
-    def time_collection(self, phase, _details):
-        self.collecting += time.perf_counter() * (1 if phase == "stop" else -1)
 
     def on_log(self, ctx):
         import torch
 
         if ctx.step == shape.interval:
-            self.timed, self.collecting = CardReadings(), 0.0
-            gc.callbacks.append(self.time_collection)
+            self.timed = CardReadings()
         elif ctx.step == ctx.steps - 1:
             torch.cuda.synchronize()
             self.timed.stop()
-            gc.callbacks.remove(self.time_collection)
             self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
             self.profile.start()
             self.profiled = CardReadings()
@@ -90,7 +82,6 @@ class KernelTimes(Callback):
             spans = [e.time_range for e in self.profile.events() if e.self_device_time_total]
             times["span_ms"] = (max(s.end for s in spans) - min(s.start for s in spans)) / 1000
             times["card"] = {"timed": self.timed.means(), "profiled": self.profiled.means()}
-            times["collecting_garbage_s"] = round(self.collecting, 2)
             times["micro_batch"] = ctx.plan.micro_batch
             times["predicted_gib"] = round(ctx.plan.memory().total / 2**30, 1)
             times["allocator_retries"] = torch.cuda.memory_stats()["num_alloc_retries"]

@@ -22,8 +22,7 @@ def convert(block: nn.Module, tp: int, device: torch.device, kernels: bool) -> N
         return type(layer) is nn.Linear and all(n % (16 * tp) == 0 for n in layer.weight.shape)
 
     names = [name for name, layer in block.named_modules() if name and fits(layer, name)]
-    fast = float8.Float8GemmConfig(use_fast_accum=True)
-    config = float8.Float8LinearConfig(emulate=device.type == "cpu", gemm_config_grad_input=fast)
+    config = float8.Float8LinearConfig(emulate=device.type == "cpu")
     float8.convert_to_float8_training(block, module_filter_fn=fits, config=config)
     if kernels:
         for name in names:

@@ -33,8 +33,8 @@ def multiply(
 ) -> Tensor:
     """`a @ b.T`, which is the only layout that FP8 matmuls take.
 
-    `fast` leaves the whole sum to the tensor cores, which keep few bits. That suits a sum over a
-    layer's width, but not one over many tokens or over a vocabulary.
+    `fast` leaves the whole sum to the tensor cores, which keep few bits. As in torchao, only the
+    forward pass does so.
     """
     a_scale, b_scale = _scale(a, a_peak), _scale(b, b_peak)
     if not a.is_cuda:
@@ -120,8 +120,7 @@ def backward_products(
 
 
 def input_gradient(gradient: Tensor, peak: Tensor, weight: Tensor, weight_peak: Tensor) -> Tensor:
-    transposed = cast_transposed(weight, weight_peak)
-    return multiply(gradient, peak, transposed, weight_peak, weight.dtype, fast=True)
+    return multiply(gradient, peak, cast_transposed(weight, weight_peak), weight_peak, weight.dtype)
 
 
 def weight_gradient(

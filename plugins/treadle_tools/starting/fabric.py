@@ -3,6 +3,8 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
+import re
 import sys
 from types import ModuleType
 from typing import Any
@@ -30,10 +32,11 @@ def _postpone(name: str) -> ModuleType:
     spec = importlib.util.find_spec(name)
     assert spec is not None, name
     package = importlib.util.module_from_spec(spec)
+    mentioned = set(re.findall(r"\w+", inspect.getsource(package)))
 
     def finish_importing(wanted: str) -> Any:
-        # `inspect` and others ask every module for names such as `__wrapped__`.
-        is_probe = wanted.startswith("_") and wanted != "__all__"
+        # `inspect` asks every module for `__wrapped__`, and `pickle` for any name that it seeks.
+        is_probe = wanted != "__all__" and (wanted.startswith("_") or wanted not in mentioned)
         if is_probe or f"{name}.{wanted}" in sys.modules:
             raise AttributeError(wanted)
         del vars(package)["__getattr__"]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from treadle import Checkpoints, Refused
 from treadle.nn import Shard
-from treadle.store.checkpoints import catalog, state
+from treadle.store.checkpoints import catalog, state, writing
 from treadle.store.checkpoints.reading import SavedState, TensorFiles
 from treadle.store.checkpoints.writing import CheckpointWriter
 from treadle.store.lease import Lease
@@ -60,6 +60,26 @@ def test_it_is_plain_safetensors_and_json(tmp_path):
     assert {n: (t.dtype, t.tolist()) for n, t in loaded.items()} == {
         n: (t.dtype, t.tolist()) for n, t in tensors.items()
     }
+
+
+def test_a_large_save_is_cut_into_files_between_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_FILE_BYTES", 1000)
+    tensors = {f"w{n}": torch.randn(size) for n, size in enumerate([100, 100, 600, 0, 1, 300])}
+    model = {name: Shard.whole(name, tensor) for name, tensor in tensors.items()}
+    checkpoint = save(tmp_path, [model], {"t": torch.arange(3)})
+    assert sorted(checkpoint.manifest["files"]) == [
+        "model-00000-3.safetensors",
+        "model-00000.safetensors",
+        "state-00000-4.safetensors",
+        "state.json",
+    ]
+    checkpoint.verify()
+    weights = checkpoint.weights()
+    assert all(torch.equal(weights(name), tensor) for name, tensor in tensors.items())
+    saved = SavedState(checkpoint, model)
+    assert saved.load(saved.stored)["t"].tolist() == [0, 1, 2]
+    checkpoint.drop_state()
+    assert not list(checkpoint.path.glob("state*"))
 
 
 def test_every_changed_byte_and_every_missing_file_is_found(tmp_path):

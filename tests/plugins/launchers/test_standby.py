@@ -88,6 +88,8 @@ with job.plan.launcher.expecting(job):
 job.check()
 assert "torch._dynamo" not in sys.modules
 import_fabric()
+import pickle
+pickle.whichmodule(object(), "float32")  # As for a dtype, in the key of torch's compile cache.
 assert not {"lightning.pytorch", "torchmetrics", "transformers"} & sys.modules.keys()
 import lightning, torchmetrics
 assert lightning.Trainer.__name__ == "Trainer" and torchmetrics.Accuracy

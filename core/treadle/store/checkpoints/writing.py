@@ -29,6 +29,9 @@ from treadle.store.lease import Lease
 
 _ALIGNMENT = 64
 _BLOCK = 1 << 26
+_FILE_BYTES = 1 << 31
+"""A rank starts a new file about this often, so that threads can write and verify side by side."""
+_WRITERS = 8
 
 Files = dict[str, dict[str, Any]]
 
@@ -54,7 +57,7 @@ class CheckpointWriter:
         """Return once the tensors are copied, with the future sizes and hashes of the files."""
         self.reserve(staged_size([*model.values(), *state.values()]))
         staging = self._staging.result() if self._staging else torch.empty(0, dtype=torch.uint8)
-        copies: dict[str, dict[str, Shard]] = {"model": {}, "state": {}}
+        copies: dict[str, dict[str, Shard]] = {}
         used = 0
         for kind, shards in (("model", model), ("state", state)):
             for key, shard in shards.items():
@@ -62,7 +65,9 @@ class CheckpointWriter:
                     source = shard.local.detach()
                     room = staging[used : used + source.nbytes].view(source.dtype)
                     copy = room.view(source.shape).copy_(source, non_blocking=True)
-                    copies[kind][key] = shard.like(copy)
+                    part = f"-{used // _FILE_BYTES}" if used >= _FILE_BYTES else ""
+                    name = f"{kind}-{self._rank:05d}{part}.safetensors"
+                    copies.setdefault(name, {})[key] = shard.like(copy)
                     used += staged_size([shard])
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
@@ -112,14 +117,12 @@ class CheckpointWriter:
         self._lease.check()
         folder = self._unfinished(step)
         folder.mkdir(parents=True, exist_ok=True)
-        contents: dict[str, Iterable[bytes | memoryview]] = {
-            f"{kind}-{self._rank:05d}.safetensors": _safetensors(shards)
-            for kind, shards in copies.items()
-            if shards
-        }
+        contents = {name: _safetensors(shards) for name, shards in copies.items()}
         if self._rank == 0:
             contents["state.json"] = [skeleton.encode()]
-        return {name: self._write_file(folder / name, parts) for name, parts in contents.items()}
+        with ThreadPoolExecutor(_WRITERS) as threads:
+            files = threads.map(self._write_file, map(folder.joinpath, contents), contents.values())
+            return dict(zip(contents, files, strict=True))
 
     def _write_file(self, path: Path, parts: Iterable[bytes | memoryview]) -> dict[str, Any]:
         digest = xxhash.xxh3_128()

@@ -13,6 +13,7 @@ import xxhash
 import treadle
 from treadle import Codec, Refused
 from treadle_plugins.huggingface_files import fetch_snapshot, is_local
+from treadle_plugins.models.huggingface.read_ahead import read_ahead
 from treadle_plugins.tokenizers.codec import JsonCodec
 from treadle_plugins.tokenizers.pretrained import find_tokenizer, read_tokenizer
 
@@ -159,9 +160,8 @@ class Source:
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(json.dumps(self.config, sort_keys=True).encode())
         for path in self.weight_files:
-            with path.open("rb") as file:
-                while block := file.read(1 << 24):
-                    digest.update(block)
+            for block in read_ahead(path):
+                digest.update(block)
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
