@@ -23,7 +23,7 @@ from treadle_plugins.strategies.blocks import hide_hooks_from_selection
 from treadle_plugins.strategies.engine import MeshEngine
 from treadle_plugins.strategies.expert_parallel import experts_in
 from treadle_plugins.strategies.slots import Slot
-from treadle_plugins.strategies.whole_gradients import SharingMemory, WholeGradients
+from treadle_plugins.strategies.whole_gradients import WholeGradients
 
 
 class ShardedEngine(MeshEngine):
@@ -69,13 +69,11 @@ class ShardedEngine(MeshEngine):
             )
             if module in experts and self.plan.train.recompute == "selective":
                 hide_hooks_from_selection(module)
-        self._whole: WholeGradients | None = None
+        self._whole: list[WholeGradients] = []
         if layout.keeps_gradients:
-            groups = _groups_of(self._modules)
-            self._whole = WholeGradients(self.root, slots, groups, self.device, self.working_type)
-            if on_gpu and self.master_type == torch.float32 and not layout.offload:
-                for module in self._modules:
-                    module.set_custom_reduce_scatter(SharingMemory())
+            trained = {id(s.tensor): s for s in slots.values() if s.tensor.requires_grad}
+            for group in _groups_of(self._modules):
+                self._whole.append(WholeGradients(group, self.root, trained, self.working_type))
         else:
             _reduce_unused_parameters(self._modules)
         self._sharded: dict[str, Any] = {
@@ -115,8 +113,8 @@ class ShardedEngine(MeshEngine):
         if first:
             for parameter in self._sharded.values():
                 parameter.grad = None
-            if self._whole is not None:
-                self._whole.start_step()
+            for whole in self._whole:
+                whole.start_step()
         for root in self.roots:
             self.before_backward(root, last)
         return self._loss_factor
@@ -124,7 +122,7 @@ class ShardedEngine(MeshEngine):
     @property
     def _loss_factor(self) -> int:
         """FSDP2 averages, and a sum is wanted. But the head adds to whole gradients by itself."""
-        return self.mesh.state.size * self.mesh.replica.size if self._whole is None else 1
+        return 1 if self._whole else self.mesh.state.size * self.mesh.replica.size
 
     def before_backward(self, root: Any, last: bool) -> None:
         root.set_requires_gradient_sync(last or not self.plan.layout.keeps_gradients)

@@ -82,8 +82,8 @@ def sum_once_with_unused_weights():
 
         def choose(*_):
             index = next(passes)
-            # One pass runs `early` and one `late`. Only rank 0 ever runs all of `first`.
-            run = [first, *([early], [], [late])[index]]
+            # One pass runs `early`, and one `late` twice. Only rank 0 ever runs all of `first`.
+            run = [first, *([early], [], [late, late])[index]]
             network.blocks = torch.nn.ModuleList([*run, *[Skipped(never)] * (4 - len(run))])
             first.forward = whole if (index, dist.get_rank()) == (1, 0) else half
 
@@ -100,7 +100,7 @@ def sum_once_with_unused_weights():
         torch.testing.assert_close(got, expected)
 
 
-def test_summing_once_in_bf16_loses_no_gradient_of_weights_that_some_passes_skip():
+def test_summing_once_in_bf16_loses_no_gradient_of_weights_that_passes_skip_or_repeat():
     assert spawn(sum_once_with_unused_weights, 2, timeout=120) == [0, 0]
 
 

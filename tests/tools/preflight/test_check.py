@@ -113,6 +113,27 @@ def test_what_is_kept_whole_for_speed_is_given_up_first(llama, strategy):
 
 
 @pytest.mark.parametrize(
+    ("settings", "sums_once"),
+    [
+        ("model.layers=8", True),
+        ("model.layers=8 strategy.sum_once=false", False),
+        ("model.layers=8 train.micro_batch=2", False),  # The user has taken charge of memory.
+        ("model.layers=8 strategy.offload=true", False),
+        ("model.layers=8 train.global_batch=4", False),  # One micro-batch is summed once anyway.
+        ("model.layers=24", False),
+    ],
+)
+def test_gradients_are_summed_once_where_that_costs_no_micro_batch(settings, sums_once):
+    shape = "model=llama model.width=4096 model.heads=32 model.kv_heads=8 model.ffn=14336"
+    run = "strategy=fsdp2 launcher.devices=4 train.seq_len=8192 train.global_batch=64"
+    command = ["quickstart", "--gpu=h100-80gb", *f"{shape} {run} {settings}".split()]
+    (plan, findings), (plain, _) = check(*command), check(*command, "strategy.sum_once=false")
+    assert plan["sums_once"] == sums_once
+    assert plan["micro_batch"] == plain["micro_batch"]
+    assert "memory" not in findings
+
+
+@pytest.mark.parametrize(
     ("seq_len", "batch", "size"), [(1024, 40, 5), (1024, 44, 6), (4096, 44, 1)]
 )
 def test_a_micro_batch_is_padded_only_where_that_pays(llama, seq_len, batch, size):
