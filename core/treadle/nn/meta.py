@@ -18,5 +18,6 @@ class _NothingToDraw(torch.overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def on_meta() -> Iterator[None]:
+    """Within it, a module is built with shapes alone, as a run builds its network."""
     with torch.device("meta"), _NothingToDraw():
         yield

@@ -1,7 +1,10 @@
 """The slow imports of a rank."""
 
+import functools
 import gc
 import importlib
+import sys
+import threading
 
 from treadle_tools.starting.fabric import import_fabric
 
@@ -13,8 +16,16 @@ def import_for_training() -> None:
     gc.disable()
     try:
         import_fabric()
+        _hash_triton_meanwhile()
         for module in _MODULES:
             importlib.import_module(module)
     finally:
         gc.freeze()
         gc.enable()
+
+
+@functools.cache
+def _hash_triton_meanwhile() -> None:
+    """Compile caches are keyed by a hash of Triton's library, which takes most of a second."""
+    if key := getattr(sys.modules.get("triton.runtime.cache"), "triton_key", None):
+        threading.Thread(target=key, name="triton-key", daemon=True).start()

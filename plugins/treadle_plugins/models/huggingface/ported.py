@@ -62,7 +62,9 @@ class Ported(Pretrainable):
             return None
         import torch
 
-        with torch.device("meta"):
+        from treadle.nn import on_meta
+
+        with on_meta():
             network = self.build(codec.size, 1)
         network.tie()
         stored = self._open(network)

@@ -72,7 +72,12 @@ class RowMap:
         """A matrix or bias of `rows` rows, of which those beyond the vocabulary are zero."""
         import torch
 
+        if self.is_identity and len(old) == rows == self.old_size:
+            return old
         new = torch.zeros(rows, *old.shape[1:])
+        if self.is_identity:
+            new[: self.old_size] = old[: self.old_size]
+            return new
         firsts = torch.tensor([(source or [0])[0] for source in self.sources])
         new[: len(firsts)] = old[firsts]
         average = None
