@@ -4,8 +4,7 @@ PATTERN matches the start of a run's name.
 
 precision   GPT-3 126M for 300 steps in eager fp32, tuned bf16 and FP8
 long        a small Llama for 2,000 steps in bf16, in FP8, and in FP8 with the head too
-muon        AdamW and Muon at three learning rates each, Muon for three fifths of the steps
-tuning      the same with 105 million tokens for AdamW and half of them for Muon
+tuning      AdamW for 105 million tokens and Muon for 55 million, at several learning rates
 """
 
 import os
@@ -47,8 +46,7 @@ RUNS = {
         "fp8": [*LONG, "train.precision=fp8"],
         "fp8 head": [*LONG, "train.precision=fp8", "train.fp8_head=true"],
     },
-    "muon": rivals(400, (3e-4, 6e-4, 1.2e-3), 240, (1e-3, 2e-3, 4e-3)),
-    "tuning": rivals(3200, (3e-4, 6e-4, 1.2e-3, 2.4e-3), 1680, (2e-3, 4e-3, 8e-3, 1.6e-2)),
+    "tuning": rivals(3200, (3e-4, 6e-4, 1.2e-3), 1680, (1e-3, 2e-3, 4e-3, 8e-3)),
 }
 
 

@@ -1,9 +1,9 @@
 """Times Treadle and its tuned peers on one GPU: `speed.py CORPUS [--only PATTERN] [--rounds N]`.
 
 Treadle runs through `treadle train`, on CORPUS, with its data loading and logging. A run's figure
-is the mean over two log intervals after one of warm-up; one more step is profiled. In each round,
-Treadle and the peer take the card by turns, and the table at the end has the rounds' medians.
-The peers need transformers, torchtitan==0.3.0 and torchao.
+is the mean over two log intervals after one of warm-up. In each round, Treadle and the peer take
+the card by turns, and the table at the end has the rounds' medians. The first profiles a step.
+It needs nvidia-ml-py, and the peers need transformers, torchtitan==0.3.0 and torchao.
 """
 
 import argparse
@@ -79,7 +79,7 @@ TOGETHER = 8
 class Started:
     """A run that imports and compiles, and then waits until `finish` gives it the card."""
 
-    def __init__(self, name, run, options, scratch):
+    def __init__(self, name, run, options, scratch, profiled):
         self.is_peer = name.endswith("peer")
         self.folder = scratch / name.replace(" ", "-")
         self.log, lock = self.folder.with_suffix(".log"), self.folder.with_suffix(".lock")
@@ -93,6 +93,8 @@ class Started:
             command = ["-m", "treadle", "train", HERE / "workloads.py", f"run.dir={self.folder}"]
             command += [f"data.paths={options.corpus}", f"tokenizer.path={tokenizer}"]
             command += [f"train.micro_batch={run.micro_batch}"]
+            if not profiled:
+                command += ["~callbacks.kernels", f"train.steps={3 * SHAPES[run.shape].interval}"]
         path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
         env = os.environ | {"WORKLOAD": run.shape, "GPU_LOCK": str(lock), "PYTHONPATH": path}
         with self.log.open("w") as log:
@@ -111,23 +113,26 @@ class Started:
             return json.loads(re.search(r'^{"tokens_per_s".*', self.log.read_text(), re.M)[0])
         rows = list(map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines()))
         rates = [row["perf/tokens_per_s"] for row in rows[1:3]]
+        profile = self.folder / "kernels.json"
         return {
             "tokens_per_s": round(statistics.harmonic_mean(rates)),
             "intervals": [round(rate) for rate in rates],
             "mfu": round(statistics.harmonic_mean(row.get("perf/mfu", 0) for row in rows[1:3]), 3),
             "peak_gib": round(rows[2]["perf/peak_gib"], 1),
             "loss": round(rows[-1]["train/loss"], 3),
-            **json.loads((self.folder / "kernels.json").read_text()),
+            **(json.loads(profile.read_text()) if profile.exists() else {}),
         }
 
 
-def one_round(runs, options):
+def one_round(runs, options, profiled):
     """Yields each run's name and result, in order."""
     names = list(runs)
     for first in range(0, len(names), TOGETHER):
         with tempfile.TemporaryDirectory() as scratch:
             group = names[first : first + TOGETHER]
-            started = {name: Started(name, runs[name], options, Path(scratch)) for name in group}
+            started = {
+                name: Started(name, runs[name], options, Path(scratch), profiled) for name in group
+            }
             for run in started.values():  # No run is timed while another compiles.
                 run.wait_until_ready()
             for name, run in started.items():
@@ -171,8 +176,8 @@ def main():
     if options.only:
         runs = {n: run for n, run in (COMPARED | OTHERS).items() if re.search(options.only, n)}
     results = defaultdict(list)
-    for _ in range(options.rounds):
-        for name, result in one_round(runs, options):
+    for number in range(options.rounds):
+        for name, result in one_round(runs, options, profiled=number == 0):
             results[name].append(result)
             print(f"{name}: {describe(result)}", flush=True)
             if options.out:
