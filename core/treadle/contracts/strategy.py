@@ -71,6 +71,7 @@ class Layout:
         names = ("replicas", "shards", "cp", "tp", "stages", "interleave", "ep")
         parts = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name) > 1]
         parts += ["offload"] if self.offload else []
+        parts += ["sum once"] if self.keeps_gradients else []
         return self.name + (f" ({', '.join(parts)})" if parts else "")
 
 

@@ -30,9 +30,8 @@ def lines(planned: Mapping[str, Any]) -> Iterator[str]:
 
 def _cells(row: Mapping[str, Any]) -> tuple[str, ...]:
     reshard = ", no reshard" if row["keeps_gathered"] else ""
-    summing = ", sum once" if row["keeps_gradients"] else ""
     return (
-        row["layout"] + reshard + summing,
+        row["layout"] + reshard,
         str(row["micro_batch"]),
         row["recompute"],
         size(row["memory"]),

@@ -45,8 +45,7 @@ def summarize(plan: Plan) -> dict[str, Any]:
         "precision": plan.precision,
         "lr": _curve(plan),
         "seconds": _seconds(plan),
-        **dict.fromkeys(("epochs", "layout", "micro_batch", "sums_once")),
-        **dict.fromkeys(("memory", "disk", "phases")),
+        **dict.fromkeys(("epochs", "layout", "micro_batch", "memory", "disk", "phases")),
     }
     with contextlib.suppress(Refused):
         found["epochs"] = dict(sources.epochs(plan)) or None
@@ -56,7 +55,6 @@ def summarize(plan: Plan) -> dict[str, Any]:
         largest, sized = phases.largest(plan)
         memory = sized.memory()
         found |= {"layout": str(plan.layout), "micro_batch": plan.micro_batch}
-        found["sums_once"] = plan.layout.keeps_gradients
         found["memory"] = dataclasses.asdict(memory) | {"total": memory.total, "phase": largest}
         found["memory"]["offloaded"] = resources.offloaded_bytes(plan)
         found["disk"] = {
@@ -111,8 +109,7 @@ def _rows(s: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     guess = " (a guess)" if is_guess else ""
     yield "Hardware", f"{s['nodes']} node(s) of {s['devices']} × {s['hardware']['name']}{guess}"
     if s["layout"]:
-        once = ", gradients summed once a step" if s["sums_once"] else ""
-        yield "Layout", f"{s['layout']}, {s['precision']}, micro-batch {s['micro_batch']}{once}"
+        yield "Layout", f"{s['layout']}, {s['precision']}, micro-batch {s['micro_batch']}"
     if curve := s["lr"]:
         top, last = max(curve, key=lambda point: point[1]), curve[-1]
         first, span = curve[0][0], last[0] - curve[0][0]

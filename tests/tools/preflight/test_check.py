@@ -128,7 +128,7 @@ def test_gradients_are_summed_once_where_that_costs_no_micro_batch(settings, sum
     run = "strategy=fsdp2 launcher.devices=4 train.seq_len=8192 train.global_batch=64"
     command = ["quickstart", "--gpu=h100-80gb", *f"{shape} {run} {settings}".split()]
     (plan, findings), (plain, _) = check(*command), check(*command, "strategy.sum_once=false")
-    assert plan["sums_once"] == sums_once
+    assert ("sum once" in plan["layout"]) == sums_once
     assert plan["micro_batch"] == plain["micro_batch"]
     assert "memory" not in findings
 
