@@ -1,8 +1,7 @@
 """Every layout over real NCCL, with all ranks on one GPU.
 
-NCCL refuses two ranks on one card of one host. With a NCCL_HOSTID each, it takes them for separate
-hosts, and joins them by sockets on loopback. This shows whether a layout is right, never how fast
-it is. The runs spend most of their time starting, so they all go side by side.
+This shows whether a layout is right, never how fast it is. The runs spend most of their time
+starting, so they all go side by side.
 """
 
 import contextlib
@@ -15,6 +14,7 @@ import pytest
 import faulty
 import tiny
 from forked import Command
+from one_gpu import node_variables
 from resuming import Subject
 
 pytestmark = pytest.mark.gpu
@@ -88,10 +88,7 @@ def ended(request, tmp_path_factory):
     (home / "sitecustomize.py").write_text(AN_OLDER_GPU)
 
     def start(name, count, arguments, **on_the_last):
-        shared = {"WORLD_SIZE": str(count), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-        shared |= {"MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
-        shared |= {"NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
-        own = [shared | {"RANK": str(n), "NCCL_HOSTID": f"node-{n}"} for n in range(count)]
+        own = node_variables(count)
         own[-1] |= on_the_last
         command = ["train", *arguments, f"run.dir={home / name / 'run'}"]
         nodes[name] = [

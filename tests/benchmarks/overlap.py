@@ -9,11 +9,14 @@ import collections
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))
+import ports
+from one_gpu import node_variables
 
 RUN = ["quickstart", "data=synthetic", "tokenizer=bytes", "model=llama", "model.layers=6"]
 RUN += ["model.width=512", "model.heads=8", "train.seq_len=2048", "train.global_batch=128"]
@@ -23,19 +26,12 @@ RUN += ["callbacks.profiler.skip=2", "callbacks.profiler.steps=1"]
 
 
 def kernels_of_a_step(overrides):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "NCCL_SOCKET_IFNAME": "lo"}
-    shared |= {"NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "WANDB_MODE": "offline"}
-    with tempfile.TemporaryDirectory() as scratch:
+    with ports.reserved() as port, tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "treadle", "train", *RUN, *overrides]
+        shared = os.environ | {"MASTER_PORT": str(port), "WANDB_MODE": "offline"}
         ranks = [
-            subprocess.Popen(
-                [*command, f"run.dir={scratch}/run"],
-                env=os.environ | shared | {"RANK": str(rank), "NCCL_HOSTID": f"node-{rank}"},
-            )
-            for rank in range(2)
+            subprocess.Popen([*command, f"run.dir={scratch}/run"], env=shared | own)
+            for own in node_variables(2)
         ]
         assert [rank.wait() for rank in ranks] == [0, 0]
         (trace,) = Path(scratch, "run", "profile").glob("*.json")

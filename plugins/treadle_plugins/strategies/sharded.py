@@ -22,6 +22,7 @@ from treadle.nn import Root, Shard
 from treadle_plugins.strategies.blocks import hide_hooks_from_selection
 from treadle_plugins.strategies.engine import MeshEngine
 from treadle_plugins.strategies.expert_parallel import experts_in
+from treadle_plugins.strategies.mesh import Axis
 from treadle_plugins.strategies.slots import Slot
 from treadle_plugins.strategies.whole_gradients import WholeGradients
 
@@ -90,10 +91,13 @@ class ShardedEngine(MeshEngine):
         even = (dim for dim, size in enumerate(parameter.shape) if size % ranks == 0)
         return ByDimension(next(even, 0))
 
+    def _axis_of(self, name: str) -> Axis:
+        """The ranks that shard a parameter."""
+        return self.mesh.state if self.slots[name].first_expert is None else self.mesh.expert_state
+
     def _own_piece(self, name: str, parameter: Any) -> Shard:
-        axis = self.mesh.state if self.slots[name].first_expert is None else self.mesh.expert_state
         dim = parameter.placements[-1].dim
-        start, _ = axis.span(parameter.shape[dim])
+        start, _ = self._axis_of(name).span(parameter.shape[dim])
         return self.shard(name, parameter._local_tensor.detach(), start, dim)
 
     def weights_changed(self) -> None:
@@ -132,11 +136,10 @@ class ShardedEngine(MeshEngine):
 
     def after_passes(self) -> None:
         """Undo as much of FSDP2's averaging as the loss's factor didn't."""
-        mesh = self.mesh
-        for name, gradient in self.gradients().items():
-            axis = mesh.state if self.slots[name].first_expert is None else mesh.expert_state
-            if (correction := axis.size * mesh.replica.size / self._loss_factor) != 1:
-                gradient.mul_(correction)
+        for name, parameter in self._sharded.items():
+            correction = self._axis_of(name).size * self.mesh.replica.size / self._loss_factor
+            if correction != 1 and parameter.grad is not None:
+                parameter.grad._local_tensor.mul_(correction)
         super().after_passes()
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.nn import Fusion
+from treadle_plugins.models.kernels.totals import weight_and_total
 
 _BAND = 128
 """The rows in a tile of the kernels."""
@@ -28,12 +29,7 @@ def suits(rows: Tensor, up: Any, down: Any) -> bool:
 def feed_forward(
     rows: Tensor, weights: Tensor, sizes: Tensor, up: nn.Module, down: nn.Module
 ) -> Tensor:
-    layers: list[Any] = [up, down]
-    totals = [getattr(Fusion.of(layer), "total", None) for layer in layers]
-    matrices = [
-        layer.weight if total is None else layer.weight.detach()
-        for layer, total in zip(layers, totals, strict=True)
-    ]
+    matrices, totals = zip(weight_and_total(up), weight_and_total(down), strict=True)
     sizes = sizes.int()
     groups = (sizes, *bands_of(sizes, len(rows)))
     return _Fused.apply(rows, weights.float(), *matrices, *totals, *groups)  # type: ignore[no-any-return, no-untyped-call]

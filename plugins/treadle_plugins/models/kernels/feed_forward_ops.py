@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from treadle.nn import FusesSwiGLU, Fusion, accumulate_product
 from treadle_plugins.models.kernels.llama_ops import swiglu
+from treadle_plugins.models.kernels.totals import weight_and_total
 
 
 def feed_forward(
@@ -45,11 +46,7 @@ def _fusable(x: Tensor, up: nn.Linear, down: nn.Linear, gates: int) -> bool:
 def fused_feed_forward(
     x: Tensor, up: nn.Linear, down: nn.Linear, gates: int = 0, exact: bool = False
 ) -> Tensor:
-    totals = [getattr(Fusion.of(layer), "total", None) for layer in (up, down)]
-    weights = [
-        layer.weight if total is None else layer.weight.detach()
-        for layer, total in zip((up, down), totals, strict=True)
-    ]
+    weights, totals = zip(weight_and_total(up), weight_and_total(down), strict=True)
     rows = x.flatten(0, -2)
     result: Tensor = _Fused.apply(rows, *weights, up.bias, down.bias, *totals, gates, exact)  # type: ignore[no-untyped-call]
     return result.view(x.shape)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from treadle.nn import Fusion, accumulate_product
+from treadle_plugins.models.kernels.totals import weight_and_total
 
 
 def project(x: Tensor, layer: nn.Linear, head_width: int) -> tuple[Tensor, ...]:
@@ -22,8 +23,7 @@ def project(x: Tensor, layer: nn.Linear, head_width: int) -> tuple[Tensor, ...]:
 
 
 def fused_project(x: Tensor, layer: nn.Linear, head_width: int) -> tuple[Tensor, ...]:
-    total = getattr(Fusion.of(layer), "total", None)
-    weight = layer.weight if total is None else layer.weight.detach()
+    weight, total = weight_and_total(layer)
     return _Project.apply(x, weight, layer.bias, total, head_width)  # type: ignore[no-any-return, no-untyped-call]
 
 
