@@ -43,6 +43,7 @@ RUNS = {
     },
     "long": {
         "bf16": LONG,
+        "bf16 again": LONG,  # A GPU's sums vary, so this shows the noise.
         "fp8": [*LONG, "train.precision=fp8"],
         "fp8 head": [*LONG, "train.precision=fp8", "train.fp8_head=true"],
     },

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from treadle_plugins.strategies import rehearsal
+
 _aten = torch.ops.aten
 _COSTLY_TO_RECOMPUTE = [
     _aten.mm.default,
@@ -30,12 +32,15 @@ _COSTLY_TO_RECOMPUTE = [
 ]
 
 
-def wrap(block: nn.Module, recompute: str, compiled: bool) -> None:
+def wrap(block: nn.Module, recompute: str, compiled: bool, kernels: bool = False) -> None:
     """Wraps `forward` itself, so that names don't change and FSDP2's hooks stay outside."""
     forward: Callable[..., Any] = block.forward
     if recompute != "none":
         forward = partial(_recomputing, forward, recompute == "selective")
-    block.forward = torch.compile(forward, dynamic=False) if compiled else forward
+    if compiled:
+        backend = rehearsal.inductor if kernels else "inductor"
+        forward = torch.compile(forward, dynamic=False, backend=backend)
+    block.forward = forward
 
 
 def expect_shapes(count: int) -> None:

@@ -18,6 +18,7 @@ from treadle_plugins.strategies import (
     context_parallel,
     expert_parallel,
     fp8,
+    rehearsal,
     tensor_parallel,
 )
 from treadle_plugins.strategies.collectives import Route, gather_sequence
@@ -47,7 +48,7 @@ class MeshEngine(Engine):
         self.blocks = [network.get_submodule(name) for name in network.structure.blocks]
         self.roots: list[nn.Module] = [root]
         """The modules that a pass starts in: the root, or else this rank's stages."""
-        compiled = plan.compile and blocks.compiler_works(self.device)
+        compiled = plan.compile and self._compiler_works()
         if compiled:
             blocks.expect_shapes(1 + len(plan.train.phases))
         root.kernels = compiled and self.device.type == "cuda"
@@ -81,13 +82,20 @@ class MeshEngine(Engine):
             # The compiler can't leave its graph for the experts' ranks in a recomputed region.
             leaves_graph = mesh.ep.size > 1 and bool(expert_parallel.experts_in(block))
             stays_eager = leaves_graph and plan.train.recompute != "none"
-            blocks.wrap(block, plan.train.recompute, compiled and not stays_eager)
+            blocks.wrap(block, plan.train.recompute, compiled and not stays_eager, root.kernels)
         self.buffers = {}
         for name, slot in self.slots.items():
             if slot.is_buffer:
                 slot.allocate(self.device)
                 self.buffers[name] = Shard.whole(name, slot.tensor, fabric.global_rank == 0)
         self.parameters = self.allocate({n: s for n, s in self.slots.items() if not s.is_buffer})
+
+    def _compiler_works(self) -> bool:
+        """Finding out takes seconds, in which the head's kernels can compile."""
+        head = rehearsal.head_of(self.root, self.working_type, self.device)
+        is_whole = self.device.type == "cuda" and self.mesh.tp.size == 1
+        with rehearsal.rehearsing([head] if is_whole else [], self.device):
+            return blocks.compiler_works(self.device)
 
     @abstractmethod
     def allocate(self, slots: Mapping[str, Slot]) -> dict[str, Shard]:

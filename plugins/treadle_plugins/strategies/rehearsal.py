@@ -1,0 +1,96 @@
+"""Compiles our Triton kernels side by side, by running them on zeros while torch's compiler works.
+
+Triton compiles a kernel at its first launch, which takes about a second, and a step has a dozen.
+A rehearsal changes nothing but Triton's caches: it has tensors of its own, and draws no numbers.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from treadle.nn import Head, Root
+
+_THREADS = 6
+
+
+@contextlib.contextmanager
+def rehearsing(calls: Iterable[Callable[[], object]], device: torch.device) -> Iterator[None]:
+    """Make `calls` in the background, and wait for them at the end, to have their memory back.
+
+    Their errors are dropped. A real call that fails in the same way will say so.
+    """
+
+    def rehearse(call: Callable[[], object]) -> None:
+        with contextlib.suppress(Exception), torch.no_grad():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            call()
+
+    with ThreadPoolExecutor(_THREADS, thread_name_prefix="rehearsal") as threads:
+        for call in calls:
+            threads.submit(rehearse, call)
+        yield
+
+
+def inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """torch's default backend, with a rehearsal of the graph's kernels."""
+    devices = (each.device for each in inputs if isinstance(each, Tensor))
+    with rehearsing(operators_of(graph), next(devices, torch.device("cpu"))):
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs)  # type: ignore[no-any-return]
+
+
+def operators_of(graph: fx.GraphModule) -> list[Callable[[], object]]:
+    """A call for each use of one of our operators, in either pass, unless it takes indices."""
+    parts = (part.graph for part in graph.modules() if isinstance(part, fx.GraphModule))
+    calls: dict[str, Callable[[], object]] = {}
+    for node in (node for part in parts for node in part.nodes):
+        is_ours = getattr(node.target, "namespace", None) == "treadle"
+        if is_ours and not any(map(_holds_indices, node.all_input_nodes)):
+            call = partial(_on_zeros, node.target, fx.map_arg((node.args, node.kwargs), _stand_in))
+            calls[repr(call)] = call
+    return list(calls.values())
+
+
+def head_of(root: Root, dtype: torch.dtype, device: torch.device) -> Callable[[], object]:
+    """A call of the loss on zeros, for a head that hasn't been divided."""
+    layer, zeros = root.network.head_layer, partial(torch.zeros, dtype=dtype, device=device)
+
+    def call() -> None:
+        head = Head(
+            weight=zeros(layer.weight.shape),
+            bias=None if layer.bias is None else zeros(layer.bias.shape),
+            vocab_size=root.vocab_size,
+            cap=root.network.structure.logit_cap,
+            kernels=True,
+        )
+        targets = zeros(128, dtype=torch.long)
+        head.cross_entropy(zeros(len(targets), head.weight.shape[1]), targets, targets)
+
+    return call
+
+
+def _holds_indices(node: fx.Node) -> bool:
+    """Zeros could send a kernel out of bounds. A lone integer is a seed."""
+    value = node.meta.get("example_value")
+    return isinstance(value, Tensor) and not value.is_floating_point() and value.numel() > 1
+
+
+def _stand_in(node: fx.Node) -> Any:
+    """For a tensor, a function that makes an empty one of its layout."""
+    value = node.meta.get("example_value")
+    if not isinstance(value, Tensor):
+        return value
+    layout = (tuple(value.shape), value.stride())
+    return partial(torch.empty_strided, *layout, dtype=value.dtype, device=value.device)
+
+
+def _on_zeros(operator: Callable[..., Any], arguments: Any) -> None:
+    args, kwargs = fx.node.map_aggregate(
+        arguments, lambda each: each().zero_() if isinstance(each, partial) else each
+    )
+    operator(*args, **kwargs)
