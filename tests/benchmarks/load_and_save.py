@@ -5,7 +5,8 @@ python tests/benchmarks/load_and_save.py .venv/bin/treadle OTHER/bin/treadle [--
 The model is that of timed_weights.py, without Llama's large vocabulary. A save ends when it is on
 the disk and committed. To reload is to verify that checkpoint and start a child run from its
 weights and optimizer, with none of it in the page cache. TMPDIR chooses the disk.
-The child saves nothing, but asks for the room: SPARE can put it on another disk.
+The child saves nothing, but asks for the room: SPARE can put it on another disk, and RELOAD=0
+leaves it out.
 
 With PRETRAINED set to a model's folder, such as lora/random_8b.py writes, it times only how long
 the whole command takes to have that model's weights in place, again from the disk.
@@ -47,13 +48,15 @@ def one_turn(program, overrides, scratch):
         began = time.time()
         return {"load": timed(program, *overrides, f"run.dir={scratch}/run")["until"] - began}
     first = timed(program, *overrides, f"run.dir={scratch}/first")
-    print(f"{program} saved in {first['save']:.1f} s", flush=True)
+    found = {"draw": first["load"], "save": first["save"]}
+    if os.environ.get("RELOAD") == "0":
+        return found
     drop_from_cache(scratch)
     child = [f"run.parent={scratch}/first", "train.steps=2"]
     with tempfile.TemporaryDirectory(dir=os.environ.get("SPARE")) as spare:
         child += ["callbacks.checkpoint=null", f"run.dir={spare}/child"]
         second = timed(program, *overrides, *child)
-    return {"draw": first["load"], "save": first["save"], "reload": second["load"]}
+    return found | {"reload": second["load"]}
 
 
 def main(words):

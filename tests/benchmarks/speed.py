@@ -50,6 +50,8 @@ COMPARED = {
     "llama-8b-8l fp8 peer": Run("llama-8b-8l", 2, ["--fp8"]),
     "llama-8b-8l fp8 head": Run("llama-8b-8l", 2, FP8_HEAD, "llama-8b-8l fp8 peer"),
     "llama-8b-8l fsdp": Run("llama-8b-8l", "auto", [FSDP], "llama-8b-8l"),
+    "llama-8b long steps": Run("llama-8b-long-steps", 3, LEAN),
+    "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 3, [*LEAN, *FP8_HEAD]),
     "moe-6l": Run("moe-6l", "auto", [], "moe-6l peer"),
     "moe-6l peer": Run("moe-6l", 4),
 }
@@ -66,8 +68,6 @@ OTHERS = {
         "llama-1b", 16, [FSDP, "+callbacks.save={_target_:treadle_recipe.SaveOnce}"]
     ),
     "llama-8b lean": Run("llama-8b", 2, LEAN),
-    "llama-8b long steps": Run("llama-8b-long-steps", 3, LEAN),
-    "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 3, [*LEAN, *FP8_HEAD]),
     "llama-1b fsdp each pass": Run("llama-1b", 16, [FSDP], "llama-1b"),
     "llama-8b-8l fsdp each pass": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
     "moe-6l at 4": Run("moe-6l", 4, [], "moe-6l peer"),

@@ -2,8 +2,8 @@
 
 python tests/benchmarks/start_up.py .venv/bin/treadle OTHER/bin/treadle [-- RECIPE OVERRIDE...]
 
-Each has its own caches. Its first run finds them empty. After that the tokens are there, and runs
-with a cold and a warm compile cache take turns.
+Each has its own caches. The tokens are prepared first, and then runs with a cold and a warm compile
+cache take turns.
 """
 
 import collections
@@ -18,6 +18,11 @@ from pathlib import Path
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 SHORT = ["train.steps=1", "train.eval_tokens=1024"]
+
+
+def prepare(program, recipe, own):
+    command = [program, "prepare", *recipe, f"run.cache={own}/cache", f"run.dir={own}/prepared"]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 def seconds_to_first_step(program, recipe, cache, compiled, run):
@@ -44,13 +49,16 @@ def main(words):
     programs, recipe = words[:cut], words[cut + 1 :] or ["quickstart"]
     times = {program: collections.defaultdict(list) for program in programs}
     with tempfile.TemporaryDirectory() as scratch:
-        for kind in ["empty", *["cold", "warm"] * ROUNDS]:
+        for number, program in enumerate(programs):
+            prepare(program, recipe, Path(scratch, str(number)))
+        for kind in ["cold", "warm"] * ROUNDS:
             for number, program in enumerate(programs):
                 own = Path(scratch, str(number))
                 if kind == "cold":
                     shutil.rmtree(own / "compiled", ignore_errors=True)
                 folders = (own / "cache", own / "compiled", own / "run")
                 times[program][kind].append(seconds_to_first_step(program, recipe, *folders))
+                print(f"{program}, {kind}: {times[program][kind][-1]:.1f} s", flush=True)
                 shutil.rmtree(own / "run")
     for program, kinds in times.items():
         medians = (f"{kind} {statistics.median(each):.1f} s" for kind, each in kinds.items())

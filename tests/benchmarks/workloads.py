@@ -42,7 +42,7 @@ class Widened(HF):
 
 
 KINDS = {
-    "attention": r"sdpa|flash|fmha|cudnn|flex|^triton_tem",
+    "attention": r"sdpa|flash|fmha|cudnn|flex|^triton_tem|^_attention_",
     "matmul": r"nvjet|gemm|cutlass|cublas|_matmul_kernel",
     "loss": r"_loss_kernel|_target_kernel|_overflow_kernel",
     "optimizer": r"multi_tensor|FusedAdam|_adamw",

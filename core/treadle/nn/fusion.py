@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 @dataclass
 class Fusion:
-    """Permission to do an `nn.Linear`'s work inside a larger kernel, without calling the layer.
+    """Permission to do the work of an `nn.Linear` or `Attention` in a kernel, without calling it.
 
     A strategy grants it on a Hopper GPU, to bf16 layers that it has neither divided nor wrapped.
     """

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 import torch.distributed as dist
@@ -48,7 +48,12 @@ class MeshEngine(Engine):
         self.blocks = [network.get_submodule(name) for name in network.structure.blocks]
         self.roots: list[nn.Module] = [root]
         """The modules that a pass starts in: the root, or else this rank's stages."""
-        compiled = plan.compile and self._compiler_works()
+        self._rehearsal = ExitStack()
+        """Of the head's kernels, which goes on while the weights load."""
+        if plan.compile and self.device.type == "cuda" and mesh.tp.size == 1:
+            head = rehearsal.head_of(root, self.working_type, self.device)
+            self._rehearsal.enter_context(rehearsal.rehearsing([head], self.device))
+        compiled = plan.compile and blocks.compiler_works(self.device)
         if compiled:
             blocks.expect_shapes(1 + len(plan.train.phases))
         root.kernels = compiled and self.device.type == "cuda"
@@ -72,6 +77,8 @@ class MeshEngine(Engine):
         for module in network.modules():
             if isinstance(module, Attention):
                 module.sparse = root.kernels
+                if fusable and plan.precision != "fp32":
+                    Fusion().grant(module)
             elif fusable and type(module) is nn.Linear and plan.precision == "bf16":
                 Fusion().grant(module)
         if hopper and plan.precision != "fp32" and plan.train.recompute != "selective":
@@ -89,13 +96,6 @@ class MeshEngine(Engine):
                 slot.allocate(self.device)
                 self.buffers[name] = Shard.whole(name, slot.tensor, fabric.global_rank == 0)
         self.parameters = self.allocate({n: s for n, s in self.slots.items() if not s.is_buffer})
-
-    def _compiler_works(self) -> bool:
-        """Finding out takes seconds, in which the head's kernels can compile."""
-        head = rehearsal.head_of(self.root, self.working_type, self.device)
-        is_whole = self.device.type == "cuda" and self.mesh.tp.size == 1
-        with rehearsal.rehearsing([head] if is_whole else [], self.device):
-            return blocks.compiler_works(self.device)
 
     @abstractmethod
     def allocate(self, slots: Mapping[str, Slot]) -> dict[str, Shard]:
@@ -128,7 +128,7 @@ class MeshEngine(Engine):
         return Shard(name=name, local=local, shape=slot.shape, offset=tuple(offset), owner=owner)
 
     def forward_backward(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
-        self._set_training(True)
+        self._begin_passes(training=True)
         sums: dict[str, Tensor] = {}
         for index, batch in enumerate(batches):
             factor = self.before_pass(first=index == 0, last=index == len(batches) - 1)
@@ -141,13 +141,13 @@ class MeshEngine(Engine):
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
-        self._set_training(False)
+        self._begin_passes(training=False)
         with attention_order():
             return self.infer(batch)[1]
 
     @torch.no_grad()
     def logits(self, tokens: Tensor) -> Tensor:
-        self._set_training(False)
+        self._begin_passes(training=False)
         cp, length = self.mesh.cp, tokens.shape[1]
         # Few distinct lengths, as attention kernels are chosen anew for each.
         unit = self.root.sequence_parts * (64 if tokens.is_cuda else 1)
@@ -167,7 +167,8 @@ class MeshEngine(Engine):
         """`Root.forward` on this rank's part of `batch`, for a pass without gradients."""
         return self.root(context_parallel.own_part(batch, self.mesh.cp), read)  # type: ignore[no-any-return]
 
-    def _set_training(self, training: bool) -> None:
+    def _begin_passes(self, training: bool) -> None:
+        self._rehearsal.close()
         if self.root.training != training:
             self.root.train(training)
 

@@ -10,7 +10,7 @@ from treadle_plugins.strategies.fp8_ops import GRADIENTS, LEAST_PEAK, VALUES
 SWEEP = (8192, 8)  # Elements that a program reads, and its warps.
 TILE = (64, 128, 4)  # Rows, columns and warps.
 SWIGLU_TILE = (64, 64, 4)
-ERRORS_TILE = (64, 128, 8)
+ERRORS_TILE = (128, 64, 4)
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 _LARGEST_VALUE = tl.constexpr(torch.finfo(VALUES).max)
 _LARGEST_GRADIENT = tl.constexpr(torch.finfo(GRADIENTS).max)

@@ -105,7 +105,7 @@ class Pipeline(MeshEngine):
         return {**super().gradients(), **self._no_gradients}  # type: ignore[safe-super]
 
     def forward_backward(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
-        self._set_training(True)
+        self._begin_passes(training=True)
         count, first = self.plan.layout.passes(len(batches)), batches[0]
         empty = first.replace(weights=0 * first.weights, real=0 * first.real)
         self._batches = [*batches, *itertools.repeat(empty, count - len(batches))]

@@ -15,7 +15,8 @@ from torch import Tensor, fx
 
 from treadle.nn import Head, Root
 
-_THREADS = 6
+_THREADS = 8
+_RANDOM_BITS = ("seed", "factors")
 
 
 @contextlib.contextmanager
@@ -50,7 +51,7 @@ def operators_of(graph: fx.GraphModule) -> list[Callable[[], object]]:
     calls: dict[str, Callable[[], object]] = {}
     for node in (node for part in parts for node in part.nodes):
         is_ours = getattr(node.target, "namespace", None) == "treadle"
-        if is_ours and not any(map(_holds_indices, node.all_input_nodes)):
+        if is_ours and not _takes_indices(node):
             call = partial(_on_zeros, node.target, fx.map_arg((node.args, node.kwargs), _stand_in))
             calls[repr(call)] = call
     return list(calls.values())
@@ -61,23 +62,28 @@ def head_of(root: Root, dtype: torch.dtype, device: torch.device) -> Callable[[]
     layer, zeros = root.network.head_layer, partial(torch.zeros, dtype=dtype, device=device)
 
     def call() -> None:
+        rows, width = layer.weight.shape
         head = Head(
-            weight=zeros(layer.weight.shape),
-            bias=None if layer.bias is None else zeros(layer.bias.shape),
+            weight=zeros(rows, width),
+            bias=None if layer.bias is None else zeros(rows),
             vocab_size=root.vocab_size,
             cap=root.network.structure.logit_cap,
             kernels=True,
         )
         targets = zeros(128, dtype=torch.long)
-        head.cross_entropy(zeros(len(targets), head.weight.shape[1]), targets, targets)
+        head.cross_entropy(zeros(len(targets), width), targets, targets)
 
     return call
 
 
-def _holds_indices(node: fx.Node) -> bool:
-    """Zeros could send a kernel out of bounds. A lone integer is a seed."""
-    value = node.meta.get("example_value")
-    return isinstance(value, Tensor) and not value.is_floating_point() and value.numel() > 1
+def _takes_indices(call: fx.Node) -> bool:
+    """Zeros in their place could send a kernel out of bounds."""
+    names = (argument.name for argument in call.target._schema.arguments)  # type: ignore[union-attr]
+    for name, node in (dict(zip(names, call.args, strict=False)) | call.kwargs).items():
+        value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+        if isinstance(value, Tensor) and not value.is_floating_point() and name not in _RANDOM_BITS:
+            return True
+    return False
 
 
 def _stand_in(node: fx.Node) -> Any:

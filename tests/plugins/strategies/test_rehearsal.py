@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from torch import Tensor
 
 from treadle_plugins.strategies import accumulating, blocks, rehearsal
 
@@ -12,7 +13,9 @@ seen = []
 
 
 @torch.library.custom_op("treadle::noted", mutates_args=())
-def noted(x: torch.Tensor, extra: torch.Tensor | None, label: str) -> torch.Tensor:
+def noted(
+    x: Tensor, label: str, seed: Tensor | None = None, places: Tensor | None = None
+) -> Tensor:
     if threading.current_thread().name.startswith("rehearsal"):
         seen.append((label, x.shape, x.stride(), x.dtype, x.count_nonzero().item()))
     return 2 * x
@@ -24,11 +27,11 @@ noted.register_fake(lambda x, *_: torch.empty_like(x))
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return noted(x, None, "forward")
+        return noted(x, "forward")
 
     @staticmethod
     def backward(ctx, upstream):
-        return noted(upstream, None, "backward")
+        return noted(upstream, "backward")
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +59,7 @@ def test_both_passes_are_rehearsed_once_on_zeros(recompute):
 def test_an_operator_with_a_seed_is_rehearsed_but_not_one_with_indices():
     @torch.compile(backend=rehearsal.inductor)
     def both(x):
-        return noted(x.T, torch.randint(9, (1,)), "seed") + noted(x.T, x.long(), "indices")
+        return noted(x.T, "seed", torch.randint(9, (1,))) + noted(x.T, "indices", places=x.long())
 
     both(torch.ones(3, 5))
     assert seen == [("seed", (5, 3), (1, 5), torch.float32, 0)]

@@ -9,6 +9,7 @@ from treadle.loop import weights
 from treadle.nn import Batch
 from treadle.ranks.peers import Peers
 from treadle.testing import run
+from treadle_plugins.models.kernels import attention_ops
 from treadle_plugins.strategies import accumulating
 
 SHAPE = ["model.layers=2", "model.width=128", "model.heads=4", "train.seq_len=128"]
@@ -89,6 +90,25 @@ def test_gradients_match_plain_fp32(device, model, options, tolerance):
     assert loss == pytest.approx(expected_loss, rel=2e-3)
     for name, gradient in expected.items():
         assert (got[name] - gradient).norm() <= tolerance * gradient.norm(), name
+
+
+@GPU
+@pytest.mark.parametrize(
+    ("model", "options", "tolerance"),
+    [
+        (["model=gpt"], [], 0.03),
+        (BERT, ["strategy=fsdp2", "train.recompute=full"], 0.03),
+        (["model.kv_heads=1"], [], 0.03),
+        (["model.kv_heads=1"], [*FP8_HEAD, *ONCE], 0.25),
+    ],
+)
+def test_gradients_match_with_our_attention(model, options, tolerance, monkeypatch):
+    kernels, calls = attention_ops._kernels(), []
+    monkeypatch.setattr(attention_ops, "_kernels", lambda: calls.append(1) or kernels)
+    monkeypatch.setattr(attention_ops, "FEWEST_KEYS", 0)
+    torch.compiler.reset()
+    test_gradients_match_plain_fp32("cuda", [*model, "model.heads=2"], options, tolerance)
+    assert calls
 
 
 @pytest.mark.parametrize(

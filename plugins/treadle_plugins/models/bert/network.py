@@ -20,7 +20,8 @@ from treadle.nn import (
     padded,
 )
 from treadle_plugins.models.initialization import initialize_transformer
-from treadle_plugins.models.kernels import qkv_ops, residual_ops
+from treadle_plugins.models.kernels import residual_ops
+from treadle_plugins.models.kernels.attention_ops import project_and_attend
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 
 
@@ -52,8 +53,8 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: Tensor, mask: AttentionMask) -> Tensor:
-        q, k, v = qkv_ops.project(x, self.qkv, self.head_width)
-        mixed = self.out(self.attention(q, k, v, mask).flatten(2))
+        heads = project_and_attend(x, self.qkv, self.attention, mask, self.head_width)
+        mixed = self.out(heads.flatten(2))
         x = residual_ops.add_and_norm(x, mixed, self.dropout, self.attention_norm)
         changed = feed_forward(x, self.up, self.down, exact=True)
         return residual_ops.add_and_norm(x, changed, self.dropout, self.ffn_norm)

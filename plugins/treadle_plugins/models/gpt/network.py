@@ -19,7 +19,8 @@ from treadle.nn import (
     padded,
 )
 from treadle_plugins.models.initialization import initialize_transformer
-from treadle_plugins.models.kernels import qkv_ops, residual_ops
+from treadle_plugins.models.kernels import residual_ops
+from treadle_plugins.models.kernels.attention_ops import project_and_attend
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 from treadle_plugins.models.kernels.norm_ops import branch
 
@@ -57,8 +58,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, mask: AttentionMask) -> Tensor:
         x, normed = branch(x, self.attention_norm)
-        q, k, v = qkv_ops.project(normed, self.qkv, self.head_width)
-        mixed = self.out(self.attention(q, k, v, mask).flatten(2))
+        heads = project_and_attend(normed, self.qkv, self.attention, mask, self.head_width)
+        mixed = self.out(heads.flatten(2))
         x, normed = residual_ops.add_and_branch(x, mixed, self.dropout, self.ffn_norm)
         return residual_ops.add(x, feed_forward(normed, self.up, self.down), self.dropout)
 

@@ -44,7 +44,7 @@ def _new_heads(groups: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def _new_groups(q: Tensor, k: Tensor, *_: Tensor) -> Tensor:
+def new_groups(q: Tensor, k: Tensor, *_: Tensor) -> Tensor:
     return k.new_empty(*k.shape[:3], q.shape[2] // k.shape[2] + 2, k.shape[3])
 
 
@@ -72,7 +72,7 @@ def fused_split_and_rotate(
 
 @torch.library.custom_op("treadle::split_and_rotate_backward", mutates_args=())
 def _unrotate_and_join(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    _kernels().rotary(groups := _new_groups(q, k), q, k, v, cos, sin, backward=True)
+    _kernels().rotary(groups := new_groups(q, k), q, k, v, cos, sin, backward=True)
     return groups
 
 
@@ -89,7 +89,7 @@ def _swiglu_backward(groups: Tensor, gradient: Tensor) -> Tensor:
 
 
 fused_split_and_rotate.register_fake(_new_heads)
-_unrotate_and_join.register_fake(_new_groups)
+_unrotate_and_join.register_fake(new_groups)
 fused_swiglu.register_fake(_new_half)
 _swiglu_backward.register_fake(_new_whole)
 fused_split_and_rotate.register_autograd(

@@ -23,6 +23,7 @@ from treadle.nn import (
     padded,
 )
 from treadle_plugins.models.initialization import initialize_transformer
+from treadle_plugins.models.kernels import attention_ops
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
 from treadle_plugins.models.kernels.llama_ops import rotate, split_and_rotate, split_heads
 from treadle_plugins.models.kernels.norm_ops import RMSNorm, branch
@@ -85,12 +86,15 @@ class AttentionBlock(nn.Module):
     def attend(self, normed: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask) -> Tensor:
         # Sizes are read off the tensors, which are smaller under tensor parallelism.
         groups = self.qkv(normed).unflatten(-1, (-1, *self.group_shape))
-        if self.q_norm is None or self.k_norm is None:
-            q, k, v = split_and_rotate(groups, cos, sin)
-        else:
+        if self.q_norm is not None and self.k_norm is not None:
             q, k, v = split_heads(groups)
             q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        return self.out(self.attention(q, k, v, mask).flatten(2))  # type: ignore[no-any-return]
+            heads = self.attention(q, k, v, mask)
+        elif attention_ops.suits(self.attention, mask, (*groups.shape[:3], groups.shape[4])):
+            heads = attention_ops.attend(self.attention, groups, cos, sin)
+        else:
+            heads = self.attention(*split_and_rotate(groups, cos, sin), mask)
+        return self.out(heads.flatten(2))  # type: ignore[no-any-return]
 
 
 class Block(AttentionBlock):
