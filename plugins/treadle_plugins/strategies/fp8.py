@@ -36,10 +36,10 @@ class Linear(nn.Linear, FusesSwiGLU):
 
     def matrix_for(self, x: Tensor) -> fp8_ops.Matrix:
         """A pass without gradients may be given other weights than the step's."""
-        if not (torch.is_grad_enabled() and x.requires_grad):
-            return fp8_ops.Matrix(self.weight, None, None)
-        weight = self.weight if self.total is None else self.weight.detach()
-        return fp8_ops.Matrix(weight, self.peak, self.total)
+        is_step = torch.is_grad_enabled() and x.requires_grad
+        peak, total = (self.peak, self.total) if is_step else (None, None)
+        peak = fp8_ops.peak_of(self.weight.detach()) if peak is None else peak
+        return fp8_ops.Matrix(self.weight if total is None else self.weight.detach(), peak, total)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
@@ -68,9 +68,8 @@ def find_peaks(network: nn.Module) -> None:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, peak: Tensor | None, total: Tensor | None,
-        training: bool,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any, x: Tensor, weight: Tensor, peak: Tensor, total: Tensor | None, training: bool
+    ) -> Tensor:
         product, needed = fp8_ops.forward_product(x, weight, peak, training)
         ctx.save_for_backward(*needed, total)
         return product
@@ -84,16 +83,16 @@ class _Product(torch.autograd.Function):
 # Its write to `total` can't be declared, as accumulating.py explains.
 @torch.library.custom_op("treadle::fp8_backward", mutates_args=())
 def _backward(
-    gradient: Tensor, x_transposed: Tensor, x_peak: Tensor, weight: Tensor, weight_peak: Tensor,
+    gradient: Tensor, x_transposed: Tensor, x_scale: Tensor, weight: Tensor, weight_peak: Tensor,
     total: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     gradient8 = fp8_ops.cast(gradient, None, fp8_ops.GRADIENTS, True)
-    return fp8_ops.backward_products(gradient8, x_transposed, x_peak, weight, weight_peak, total)
+    return fp8_ops.backward_products(gradient8, x_transposed, x_scale, weight, weight_peak, total)
 
 
 @_backward.register_fake
 def _(
-    gradient: Tensor, _x: Tensor, _x_peak: Tensor, weight: Tensor, _peak: Tensor,
+    gradient: Tensor, _x: Tensor, _x_scale: Tensor, weight: Tensor, _peak: Tensor,
     total: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     x_grad = gradient.new_empty(len(gradient), weight.shape[1])

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from treadle.nn import Head
 from treadle_plugins.strategies import fp8_ops
-from treadle_plugins.strategies.fp8_ops import GRADIENTS, VALUES, multiply
+from treadle_plugins.strategies.fp8_ops import GRADIENTS, VALUES, multiply, scale_of
 
 _CHUNK = 4096
 """The tokens whose logits are held at once."""
@@ -50,30 +50,33 @@ class _Loss(torch.autograd.Function):
         elif weight.requires_grad:
             weight_grad = torch.zeros_like(weight, dtype=torch.float32)
 
-        weight8, weight_transposed, weight_peak = _cast(weight, head.kernels)
-        one = torch.ones_like(weight_peak)
+        weight8, weight_transposed, weight_scale = _cast(weight, head.kernels)
+        errors_scale = scale_of(torch.ones_like(weight_scale), GRADIENTS)
         losses, hidden_grads = [], []
         for first in range(0, len(hidden), _SPAN):
             span = slice(first, first + _SPAN)
             states, token_grads = hidden[span], weights[span, None] * upstream
-            states8, _, states_peak = _cast(states, head.kernels)
+            states8, _, states_scale = _cast(states, head.kernels)
             errors_transposed = hidden.new_empty(len(weight), len(states), dtype=GRADIENTS)
             for start in range(0, len(states), _CHUNK):
                 chunk = slice(start, start + _CHUNK)
+                factors = (states8[chunk], states_scale, weight8, weight_scale)
                 chunk_losses, errors = _errors(
-                    multiply(states8[chunk], states_peak, weight8, weight_peak, hidden.dtype, True),
+                    multiply(*factors, hidden.dtype, fast=True),
                     targets[span][chunk], errors_transposed[:, chunk], head,
                 )  # fmt: skip
                 losses.append(chunk_losses)
-                unweighted = multiply(errors, one, weight_transposed, weight_peak, hidden.dtype)
-                hidden_grads.append(unweighted.mul_(token_grads[chunk]))
-                del errors
+                factors = (errors, errors_scale, weight_transposed, weight_scale)
+                hidden_grads.append(multiply(*factors, hidden.dtype).mul_(token_grads[chunk]))
+                del errors, factors
             if weight_grad is not None:
-                _, weighted, peak = _cast((states * token_grads).to(states.dtype), head.kernels)
+                _, weighted, scale = _cast((states * token_grads).to(states.dtype), head.kernels)
+                factors = (errors_transposed, errors_scale, weighted, scale)
                 if head.kernels:
-                    fp8_ops.add_product(weight_grad, errors_transposed, one, weighted, peak)
+                    fp8_ops.add_product(weight_grad, *factors)
                 else:
-                    weight_grad += multiply(errors_transposed, one, weighted, peak, weight.dtype)
+                    weight_grad += multiply(*factors, weight.dtype)
+                del factors
             del errors_transposed
 
         if weight_grad is None or ctx.uses_sink:
@@ -91,12 +94,12 @@ class _Loss(torch.autograd.Function):
 
 
 def _cast(x: Tensor, kernels: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` in FP8, its transpose and its peak."""
+    """`x` in FP8, its transpose and its scale."""
     if kernels:
-        return fp8_ops.cast(x, None, VALUES, True)  # type: ignore[no-any-return]
+        return fp8_ops.cast(x, None, VALUES, True)
     peak = fp8_ops.peak_of(x)
     straight = fp8_ops.plain_cast(x, peak, VALUES).contiguous()
-    return straight, straight.T.contiguous(), peak
+    return straight, straight.T.contiguous(), scale_of(peak, VALUES)
 
 
 def _errors(

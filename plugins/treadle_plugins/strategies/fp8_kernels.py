@@ -1,5 +1,7 @@
 """The Triton kernels behind fp8_ops.py, fp8_swiglu.py and fp8_head.py, which have the formulas."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -46,7 +48,8 @@ def _to_fp8(x, TYPE: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 def _tiles(x: Tensor, rows: int, columns: int) -> tuple[int]:
-    return (triton.cdiv(len(x), rows) * triton.cdiv(x.shape[1], columns),)
+    height, width = x.shape
+    return (math.ceil(height / rows) * math.ceil(width / columns),)  # Quicker than triton.cdiv.
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -61,7 +64,7 @@ def _fp8_peak_kernel(x, peak, count, BLOCK: tl.constexpr):  # type: ignore[no-un
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _fp8_cast_kernel(  # type: ignore[no-untyped-def]
-    x, peak, straight, transposed, rows, WIDTH: tl.constexpr, LIMIT: tl.constexpr,
+    x, peak, straight, transposed, scale, rows, WIDTH: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column = _tile(WIDTH, ROWS, COLUMNS)
@@ -72,22 +75,25 @@ def _fp8_cast_kernel(  # type: ignore[no-untyped-def]
         tl.store(straight + row * WIDTH + column, scaled, mask=inside)
     if transposed is not None:
         tl.store(transposed + column * rows + row, scaled, mask=inside)
+    if tl.program_id(0) == 0:
+        tl.store(scale, tl.load(peak) / LIMIT)
 
 
 def peak_of(x: Tensor) -> Tensor:
     block, warps = SWEEP
     peak = x.new_full((), LEAST_PEAK, dtype=torch.float32)
-    _fp8_peak_kernel[(triton.cdiv(x.numel(), block),)](x, peak, x.numel(), block, num_warps=warps)
+    _fp8_peak_kernel[(math.ceil(x.numel() / block),)](x, peak, x.numel(), block, num_warps=warps)
     return peak
 
 
 def cast(
-    x: Tensor, peak: Tensor, dtype: torch.dtype, straight: Tensor | None, transposed: Tensor | None
-) -> None:
-    """Fill either or both with `x`, scaled so that `peak` becomes the type's largest value."""
+    x: Tensor, peak: Tensor, dtype: torch.dtype,
+    straight: Tensor | None, transposed: Tensor | None, scale: Tensor,
+) -> None:  # fmt: skip
+    """Fill `scale`, and either or both of the two with `x` over that."""
     rows, columns, warps = TILE
     _fp8_cast_kernel[_tiles(x, rows, columns)](
-        x, peak, straight, transposed, *x.shape, torch.finfo(dtype).max, rows, columns,
+        x, peak, straight, transposed, scale, *x.shape, torch.finfo(dtype).max, rows, columns,
         num_warps=warps,
     )  # fmt: skip
 

@@ -24,8 +24,11 @@ MOST_TOKENS = 4096
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _fp8_add_matmul_kernel(a, b, total, scale, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):  # type: ignore[no-untyped-def]
-    down, across, factor = tl.cdiv(M, ROWS), tl.cdiv(N, COLUMNS), tl.load(scale)
+def _fp8_add_matmul_kernel(  # type: ignore[no-untyped-def]
+    a, b, total, a_scale, b_scale, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr
+):
+    down, across = tl.cdiv(M, ROWS), tl.cdiv(N, COLUMNS)
+    factor = tl.load(a_scale) * tl.load(b_scale)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
         top, place = tile // (BANDS * across) * BANDS, tile % (BANDS * across)
         bands = min(BANDS, down - top)
@@ -46,11 +49,11 @@ def suits(total: Tensor, tokens: int) -> bool:
     return on_hopper and tokens <= MOST_TOKENS and tiles >= 3 * programs
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, scale: Tensor) -> None:
-    """`total += scale * a @ b.T`."""
+def add_matmul(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
+    """`total += a_scale * b_scale * a @ b.T`."""
     _fp8_add_matmul_kernel[program_grid(a)](
-        tiles_of(a, ROWS, DEPTH), tiles_of(b, COLUMNS, DEPTH), tiles_of(total, ROWS, 64), scale,
-        *total.shape, a.shape[1], num_warps=8, num_stages=4,
+        tiles_of(a, ROWS, DEPTH), tiles_of(b, COLUMNS, DEPTH), tiles_of(total, ROWS, 64),
+        a_scale, b_scale, *total.shape, a.shape[1], num_warps=8, num_stages=4,
     )  # fmt: skip
 
 

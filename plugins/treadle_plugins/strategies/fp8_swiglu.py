@@ -19,7 +19,14 @@ import torch
 from torch import Tensor
 
 from treadle_plugins.strategies import fp8_ops
-from treadle_plugins.strategies.fp8_ops import GRADIENTS, VALUES, Matrix, cast, kernels, multiply
+from treadle_plugins.strategies.fp8_ops import (
+    GRADIENTS,
+    VALUES,
+    Matrix,
+    kernels,
+    multiply,
+    scale_of,
+)
 
 WIDEST = 32_768
 """The longest row of v that one program of the kernel holds."""
@@ -33,17 +40,16 @@ def feed_forward(x: Tensor, up: Matrix, down: Matrix, gates: int) -> Tensor:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, up_peak: Tensor | None, up_total: Tensor | None,
-        down: Tensor, down_peak: Tensor | None, down_total: Tensor | None,
+        ctx: Any, x: Tensor, up: Tensor, up_peak: Tensor, up_total: Tensor | None,
+        down: Tensor, down_peak: Tensor, down_total: Tensor | None,
         gates: int, training: bool,
     ) -> Tensor:  # fmt: skip
         groups, for_up = fp8_ops.forward_product(x, up, up_peak, training)
-        values, row_peaks, row_bounds = _activate(groups, gates)
+        values, row_peaks, row_bounds, down8, down_scale = _activate(groups, gates, down, down_peak)
         peak, bound = row_peaks.amax(), row_bounds.amax()
-        down8, _, down8_peak = cast(down, down_peak, VALUES, False)
-        ctx.save_for_backward(*for_up, up_total, groups, peak, bound, down, down8_peak, down_total)
+        ctx.save_for_backward(*for_up, up_total, groups, peak, bound, down, down_peak, down_total)
         ctx.gates = gates
-        product = multiply(values, peak, down8, down8_peak, x.dtype, fast=True)
+        product = multiply(values, scale_of(peak, VALUES), down8, down_scale, x.dtype, fast=True)
         return (product * (row_peaks / peak)[:, None]).to(x.dtype)  # type: ignore[no-any-return]
 
     @staticmethod
@@ -56,53 +62,58 @@ class _Fused(torch.autograd.Function):
         )  # fmt: skip
 
 
-def _new_activations(groups: Tensor, _gates: int) -> tuple[Tensor, Tensor, Tensor]:
+def _new_activations(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     values = groups.new_empty(len(groups), groups.shape[1] // 2, dtype=VALUES)
     peaks = groups.new_empty(len(groups), dtype=torch.float32)
     return values, peaks, torch.empty_like(peaks)
 
 
 @torch.library.custom_op("treadle::fp8_swiglu", mutates_args=())
-def _activate(groups: Tensor, gates: int) -> tuple[Tensor, Tensor, Tensor]:
-    """v in FP8, and for each row its peak and its max(1.1 |u|, |silu(g)|)."""
-    results = _new_activations(groups, gates)
+def _activate(
+    groups: Tensor, gates: int, down: Tensor, down_peak: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """v in FP8, each row's peak and max(1.1 |u|, |silu(g)|), and `down` in FP8 with its scale."""
+    results = _new_activations(groups)
     kernels().swiglu(groups.contiguous(), gates, *results)
-    return results
+    return *results, *fp8_ops.cast_weight(down, down_peak)
+
+
+@_activate.register_fake
+def _(groups: Tensor, _gates: int, down: Tensor, _peak: Tensor) -> Any:
+    return *_new_activations(groups), *fp8_ops.new_weight_cast(down)
 
 
 # Its writes to the totals can't be declared, as accumulating.py explains.
 @torch.library.custom_op("treadle::fp8_swiglu_backward", mutates_args=())
 def _backward(
-    upstream: Tensor, x_transposed: Tensor, x_peak: Tensor, up: Tensor, up_peak: Tensor,
+    upstream: Tensor, x_transposed: Tensor, x_scale: Tensor, up: Tensor, up_peak: Tensor,
     up_total: Tensor | None, groups: Tensor, values_peak: Tensor, bound: Tensor,
     down: Tensor, down_peak: Tensor, down_total: Tensor | None, gates: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of `x`, `up` and `down`."""
-    straight, transposed, peak = cast(upstream, None, GRADIENTS, True)
-    values_grad = fp8_ops.input_gradient(straight, peak, down, down_peak)
+    straight, transposed, scale = fp8_ops.cast(upstream, None, GRADIENTS, True)
+    values_grad = fp8_ops.input_gradient(straight, scale, down, down_peak)
     inner_peak = kernels().peak_of(values_grad) * bound
     inner, inner_transposed, values_transposed = kernels().swiglu_backward(
         groups.contiguous(), gates, values_grad, values_peak, inner_peak
     )
     down_grad = fp8_ops.weight_gradient(
-        transposed, peak, values_transposed, values_peak, down, down_total
+        transposed, scale, values_transposed, scale_of(values_peak, VALUES), down, down_total
     )
     del values_grad, values_transposed  # They are large, and the next results need the room.
+    inner8 = (inner, inner_transposed, scale_of(inner_peak, GRADIENTS))
     x_grad, up_grad = fp8_ops.backward_products(
-        (inner, inner_transposed, inner_peak), x_transposed, x_peak, up, up_peak, up_total
+        inner8, x_transposed, x_scale, up, up_peak, up_total
     )
     return x_grad, up_grad, down_grad
 
 
 @_backward.register_fake
 def _(
-    upstream: Tensor, _x: Tensor, _x_peak: Tensor, up: Tensor, _up_peak: Tensor,
+    upstream: Tensor, _x: Tensor, _x_scale: Tensor, up: Tensor, _up_peak: Tensor,
     up_total: Tensor | None, _groups: Tensor, _values_peak: Tensor, _bound: Tensor,
     down: Tensor, _down_peak: Tensor, down_total: Tensor | None, _gates: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     x_grad = upstream.new_empty(len(upstream), up.shape[1])
     up_grad = fp8_ops.new_weight_gradient(up, up_total)
     return x_grad, up_grad, fp8_ops.new_weight_gradient(down, down_total)
-
-
-_activate.register_fake(_new_activations)

@@ -67,8 +67,9 @@ def test_a_product_is_added_to_its_total(rows, tokens, dtype, device="cuda"):
     a_peak, b_peak = fp8_ops.peak_of(a), fp8_ops.peak_of(b)
     a, b = fp8_ops.plain_cast(a, a_peak, fp8_ops.GRADIENTS), fp8_ops.plain_cast(b, b_peak, VALUES)
     total = (tokens**0.5 * torch.randn(rows, 2064, device=device)).to(dtype)
-    expected = total + fp8_ops.multiply(a, a_peak, b, b_peak, torch.float32)
-    fp8_ops.add_product(total, a, a_peak, b, b_peak)
+    factors = (a, fp8_ops.scale_of(a_peak, a.dtype), b, fp8_ops.scale_of(b_peak, b.dtype))
+    expected = total + fp8_ops.multiply(*factors, torch.float32)
+    fp8_ops.add_product(total, *factors)
     assert (total - expected).norm() <= 3e-3 * expected.norm()
 
 
