@@ -46,7 +46,10 @@ class InTurn:
         )  # fmt: skip
         root = Root(small.build_network(), plan.objective, small.vocab_size)
         tokens = torch.randint(1024, (plan.micro_batch, train.seq_len), device=fabric.device)
-        super().build(root, small, fabric).forward_backward([Batch.of_tokens(tokens)])
+        batches = [Batch.of_tokens(tokens)]
+        if not plan.objective.causal:  # An epoch's last window is padded, and so needs a mask.
+            batches.append(batches[0].replace(segments=torch.zeros_like(tokens, dtype=torch.int32)))
+        super().build(root, small, fabric).forward_backward(batches)
 
 
 class SingleInTurn(InTurn, Single):
