@@ -23,7 +23,7 @@ SHORT += ["data.split=99,1", "schedule.warmup=100", "optimizer.lr=3e-4"]
 LONG = ["gpt3_126m", "model=llama", "model.layers=6", "model.width=512", "model.heads=8"]
 LONG += ["train.steps=2000", "train.seq_len=1024", "train.global_batch=8", "data.split=95,5"]
 LONG += ["schedule=cosine", "schedule.warmup=200", "optimizer.lr=6e-4"]
-TIMED = ["gpt3_126m_muon", "strategy={_target_:turns.SingleInTurn}"]
+TIMED = ["gpt3_126m_tuned", "strategy={_target_:turns.SingleInTurn}"]
 
 
 def rivals(adamw_steps, adamw_rates, muon_steps, muon_rates):
