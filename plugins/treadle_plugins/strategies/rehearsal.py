@@ -42,7 +42,7 @@ def inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """torch's default backend, with a rehearsal of the graph's kernels."""
     devices = (each.device for each in inputs if isinstance(each, Tensor))
     with rehearsing(operators_of(graph), next(devices, torch.device("cpu"))):
-        return torch._dynamo.lookup_backend("inductor")(graph, inputs)  # type: ignore[no-any-return]
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
 def operators_of(graph: fx.GraphModule) -> list[Callable[[], object]]:
@@ -79,11 +79,12 @@ def head_of(root: Root, dtype: torch.dtype, device: torch.device) -> Callable[[]
 def _takes_indices(call: fx.Node) -> bool:
     """Zeros in their place could send a kernel out of bounds."""
     names = (argument.name for argument in call.target._schema.arguments)  # type: ignore[union-attr]
-    for name, node in (dict(zip(names, call.args, strict=False)) | call.kwargs).items():
-        value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-        if isinstance(value, Tensor) and not value.is_floating_point() and name not in _RANDOM_BITS:
-            return True
-    return False
+    nodes: list[fx.Node] = []
+    for name, given in (dict(zip(names, call.args, strict=False)) | call.kwargs).items():
+        if name not in _RANDOM_BITS:
+            fx.map_arg(given, nodes.append)
+    values = (node.meta.get("example_value") for node in nodes)
+    return any(isinstance(value, Tensor) and not value.is_floating_point() for value in values)
 
 
 def _stand_in(node: fx.Node) -> Any:

@@ -7,7 +7,6 @@ The causal mask's tile has a loop of its own, as a branch inside one loop would 
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,7 +27,7 @@ def _kept(values, draws, LEAST: tl.constexpr):  # type: ignore[no-untyped-def]
     return tl.inline_asm_elementwise(_KEEP, "=f,f,r,r", [values, draws, least], tl.float32, True, 1)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _unrotated(x, cosines, sines, top):  # type: ignore[no-untyped-def]
     """The gradient from before the rotation, if there was one, for the tokens from `top` on."""
     if cosines is not None:
@@ -160,25 +159,35 @@ def forward(
     )  # fmt: skip
 
 
-def backward(
-    heads: list[Tensor], factors: Tensor | None, causal: bool, rate: float,
-    out: Tensor, log_sums: Tensor, upstream: Tensor, angles: list[Tensor], gradients: Tensor,
+def backward_for_queries(
+    heads: list[Tensor], factors: Tensor | None, causal: bool, rate: float, angles: list[Tensor],
+    upstream: Tensor, out: Tensor, log_sums: Tensor, means: Tensor, gradients: Tensor,
 ) -> None:  # fmt: skip
-    """Fill `gradients`, in the projection's layout. `angles` has cosines and sines, or nothing."""
-    heads, means = [_in_rows(each) for each in heads], torch.empty_like(log_sums)
-    q, k, v = map(_tiles, heads)
-    tiles = _tiles(upstream.contiguous()), _tiles(gradients.flatten(2, 3))
-    cos, sin = [each.contiguous() for each in angles] or (None, None)
-    settings = _settings(heads, causal, rate)
+    """Fill `means`, and Q's part of `gradients`. `angles` has cosines and sines, or nothing."""
+    heads = [_in_rows(each) for each in heads]
+    tiles = map(_tiles, (*heads, out, upstream.contiguous(), gradients.flatten(2, 3)))
     # With that few registers, four programs share a multiprocessor and hide each other's waits.
     _attention_queries_kernel[_grid(heads[0])](
-        q, k, v, _tiles(out), *tiles, log_sums, means, factors, cos, sin, **settings,
+        *tiles, log_sums, means, factors, *_tables(angles), **_settings(heads, causal, rate),
         num_stages=2, maxnreg=128,
     )  # fmt: skip
+
+
+def backward_for_keys(
+    heads: list[Tensor], factors: Tensor | None, causal: bool, rate: float, angles: list[Tensor],
+    upstream: Tensor, log_sums: Tensor, means: Tensor, gradients: Tensor,
+) -> None:  # fmt: skip
+    """Fill K's and V's parts of `gradients`."""
+    heads = [_in_rows(each) for each in heads]
+    tiles = map(_tiles, (*heads, upstream.contiguous(), gradients.flatten(2, 3)))
     lines = (x if x is None else _lines(x) for x in (log_sums, means, factors))
     _attention_keys_kernel[_grid(heads[1])](
-        q, k, v, *tiles, *lines, factors, cos, sin, **settings, num_stages=3
+        *tiles, *lines, factors, *_tables(angles), **_settings(heads, causal, rate), num_stages=3
     )
+
+
+def _tables(angles: list[Tensor]) -> list[Tensor] | list[None]:
+    return [each.contiguous() for each in angles] or [None, None]
 
 
 def _in_rows(x: Tensor) -> Tensor:

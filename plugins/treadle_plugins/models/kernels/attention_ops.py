@@ -84,7 +84,10 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = _backward(upstream, *ctx.saved_tensors, ctx.causal, ctx.rate)
+        q, k, v, factors, out, log_sums, cos, sin = ctx.saved_tensors
+        given = (q, k, v, factors, ctx.causal, ctx.rate, [] if cos is None else [cos, sin])
+        means, gradient = _for_queries(*given, upstream, out, log_sums)
+        _for_keys(*given, upstream, log_sums, means, gradient)
         return gradient, None, None, None, None, None
 
 
@@ -109,16 +112,27 @@ def _forward(
     return results
 
 
-@torch.library.custom_op("treadle::attention_backward", mutates_args=())
-def _backward(
-    upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, factors: Tensor | None,
-    out: Tensor, log_sums: Tensor, cos: Tensor | None, sin: Tensor | None,
-    causal: bool, rate: float,
-) -> Tensor:  # fmt: skip
-    angles, gradient = [] if cos is None else [cos, sin], new_groups(q, k)
-    _kernels().backward([q, k, v], factors, causal, rate, out, log_sums, upstream, angles, gradient)
-    return gradient
+# The backward pass is two operators, so that a rehearsal compiles their kernels side by side.
+@torch.library.custom_op("treadle::attention_queries", mutates_args=())
+def _for_queries(
+    q: Tensor, k: Tensor, v: Tensor, factors: Tensor | None, causal: bool, rate: float,
+    angles: list[Tensor], upstream: Tensor, out: Tensor, log_sums: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Each row's mean, and the projection's gradient with only Q's part filled."""
+    results = torch.empty_like(log_sums), new_groups(q, k)
+    given = ([q, k, v], factors, causal, rate, angles)
+    _kernels().backward_for_queries(*given, upstream, out, log_sums, *results)
+    return results
+
+
+@torch.library.custom_op("treadle::attention_keys", mutates_args=("gradient",))
+def _for_keys(
+    q: Tensor, k: Tensor, v: Tensor, factors: Tensor | None, causal: bool, rate: float,
+    angles: list[Tensor], upstream: Tensor, log_sums: Tensor, means: Tensor, gradient: Tensor,
+) -> None:  # fmt: skip
+    given = ([q, k, v], factors, causal, rate, angles)
+    _kernels().backward_for_keys(*given, upstream, log_sums, means, gradient)
 
 
 _forward.register_fake(_new_results)
-_backward.register_fake(lambda _upstream, q, k, *_: new_groups(q, k))
+_for_queries.register_fake(lambda q, k, *rest: (torch.empty_like(rest[-1]), new_groups(q, k)))
