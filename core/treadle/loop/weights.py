@@ -13,6 +13,7 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor
 
+from treadle import tools
 from treadle.contracts.model import Weights
 from treadle.contracts.strategy import Engine
 from treadle.errors import Refused
@@ -40,7 +41,7 @@ def fill(engine: Engine, network: Network, seed: int, given: Weights | None, pee
     """Set every tensor from `given`, or else from the seed and its name, alike on any layout."""
     shards = shards_of(engine)
     for name, whole in starting_tensors(shards, network, seed, given, peers):
-        shards[name].local.copy_(shards[name].cut(whole))
+        tools.starting.copy_in(shards[name].local, shards[name].cut(whole))
     engine.weights_changed()
 
 
@@ -67,7 +68,7 @@ def starting_tensors(
             for name, dtype in dtypes.items():
                 whole = torch.empty(shards[name].shape, dtype=dtype, device=peers.fabric.device)
                 if source == peers.rank:
-                    whole.copy_(made[name])
+                    tools.starting.copy_in(whole, made[name])
                 peers.broadcast_on_device(whole, source)
                 yield name, whole
 

@@ -1,1 +1,1 @@
-"""What a rank's process does before it imports torch, and how it gets the imports over with."""
+"""How a rank starts quickly: what it does before it imports torch, its imports and its uploads."""
