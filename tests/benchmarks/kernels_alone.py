@@ -1,17 +1,21 @@
 """A large matmul and `llama-8b-8l`'s attention, timed alone on a GPU: `kernels_alone.py`.
 
 Each runs in a short burst, and then for long enough to meet the card's power limit. Attention is
-also timed on packed documents, as Treadle runs it and with torch's `varlen_attn`.
+also timed on packed documents, as Treadle runs it and with torch's `varlen_attn`. Last come our
+kernels for heads of width 64, against cuDNN's.
 """
 
 import time
 
 import torch
+from shapes import SHAPES
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from treadle.nn import Attention, Batch, attention_mask
+from treadle_plugins.models.kernels import attention_ops
+from treadle_plugins.models.kernels.llama_ops import split_heads
 
 ROWS, LENGTH, HEADS, KV_HEADS, WIDTH = 2, 8192, 32, 8, 128
 
@@ -40,6 +44,22 @@ def report_rates(name, call, flops):
     time.sleep(1)
     burst, lasting = (flops / milliseconds(call, seconds) / 1e9 for seconds in (0.01, 2))
     print(f"{name}: {burst:.0f} TFLOP/s in a burst, and {lasting:.0f} after a second")
+
+
+def report_narrow_heads(name, sequences):
+    shape = SHAPES[name]
+    members = shape.heads // shape.kv_heads + 2
+    groups = drawn(sequences, shape.seq_len, shape.kv_heads, members, 64).requires_grad_()
+    apart = [each.detach().requires_grad_() for each in split_heads(groups)]
+    attention = Attention(causal=shape.family != "bert", dropout=shape.dropout)
+    upstream = drawn(*apart[0].shape)
+
+    def ours():
+        torch.autograd.grad(attention_ops.attend(attention, groups), groups, upstream)
+
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        theirs = milliseconds(lambda: torch.autograd.grad(attention(*apart), apart, upstream), 0.7)
+    print(f"{name}: {milliseconds(ours, 0.7):.2f} ms, and {theirs:.2f} with cuDNN")
 
 
 def main():
@@ -71,6 +91,9 @@ def main():
 
     for name, forward in (("Treadle", lambda: compiled(*qkv, mask)), ("varlen_attn", varlen)):
         print(f"packed, {name}: {milliseconds(both_ways(forward), 0.25):.2f} ms")
+
+    for name, sequences in (("gpt3-126m-dropout", 64), ("bert-base", 256), ("llama-1b", 16)):
+        report_narrow_heads(name, sequences)
 
 
 if __name__ == "__main__":
