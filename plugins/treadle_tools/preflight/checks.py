@@ -107,7 +107,8 @@ def _stages(plan: Plan) -> Iterator[Finding]:
 def _precision(plan: Plan) -> Iterator[Finding]:
     if plan.precision == "fp8" and plan.hardware.capability < (8, 9):
         message = f"fp8 needs a GPU of compute capability 8.9 or more, not {plan.hardware.name}."
-        yield Finding("error", "train.precision", message, "train.precision=auto")
+        fix = "train.precision=auto" + (" train.fp8_head=false" if plan.train.fp8_head else "")
+        yield Finding("error", "train.precision", message, fix)
     if plan.train.fp8_head and plan.precision != "fp8":
         message = f"it needs train.precision=fp8, and this run is in {plan.precision}."
         has_fp8 = plan.hardware.capability >= (8, 9)

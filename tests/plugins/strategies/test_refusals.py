@@ -45,6 +45,13 @@ def test_the_fix_that_is_offered_works(overrides, words, fix):
     assert_refused_with_a_fix(overrides.split(), words, fix)
 
 
+def test_one_piece_of_advice_takes_fp8_and_its_head_off_a_card_without_it():
+    command = ["check", tiny.FILE, "train.precision=fp8", "train.fp8_head=true"]
+    refusal = tiny.treadle(*command, "--gpu", "a100-80gb").stdout
+    advice = re.search(r"8\.9 or more.*Try: (.*)", refusal)[1].split()
+    assert tiny.treadle(*command, *advice, "--gpu", "a100-80gb").returncode == 0
+
+
 def test_an_fp8_head_needs_fp8():
     with pytest.raises(Refused, match=r"needs train\.precision=fp8") as refusal:
         check(["train.fp8_head=true"])
