@@ -1,7 +1,15 @@
 """Reads a GPU's clock and power in the background. At its power limit, a card lowers its clock."""
 
 import statistics
+import sys
 import threading
+
+
+def require_gpu():
+    import torch
+
+    if not torch.cuda.device_count():
+        sys.exit("This benchmark needs an NVIDIA GPU, and torch sees none.")
 
 
 class CardReadings:

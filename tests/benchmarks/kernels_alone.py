@@ -8,6 +8,7 @@ kernels for heads of width 64, against cuDNN's.
 import time
 
 import torch
+from card_readings import require_gpu
 from shapes import SHAPES
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -63,6 +64,7 @@ def report_narrow_heads(name, sequences):
 
 
 def main():
+    require_gpu()
     a, b = drawn(8192, 8192), drawn(8192, 8192)
     report_rates("matmul", lambda: a @ b, 2 * 8192**3)
 

@@ -85,6 +85,7 @@ def main(pattern, corpus, *overrides):
 
         with ThreadPoolExecutor(len(running)) as threads:
             list(threads.map(report, running, running.values()))
+    return any(process.returncode for process in running.values())
 
 
 def summary(rows):
@@ -96,4 +97,4 @@ def summary(rows):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]) if len(sys.argv) > 2 else __doc__)

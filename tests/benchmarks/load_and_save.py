@@ -61,15 +61,15 @@ def one_turn(program, overrides, scratch):
 
 def main(words):
     cut = words.index("--") if "--" in words else len(words)
-    times = {program: collections.defaultdict(list) for program in words[:cut]}
+    times = [(program, collections.defaultdict(list)) for program in words[:cut]]
     for _ in range(ROUNDS):
-        for program, kinds in times.items():
+        for program, kinds in times:
             with tempfile.TemporaryDirectory() as scratch:
                 found = one_turn(program, words[cut + 1 :], scratch)
             print(program, {kind: round(seconds, 1) for kind, seconds in found.items()}, flush=True)
             for kind, seconds in found.items():
                 kinds[kind].append(seconds)
-    for program, kinds in times.items():
+    for program, kinds in times:
         medians = (f"{kind} {statistics.median(each):.1f} s" for kind, each in kinds.items())
         print(f"{program}: {', '.join(medians)}")
 

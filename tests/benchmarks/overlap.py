@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
+from card_readings import require_gpu
+
 import ports
 from one_gpu import node_variables
 
@@ -44,6 +46,7 @@ def overlaps(a, b):
 
 
 def main(overrides):
+    require_gpu()
     kernels = sorted(kernels_of_a_step(overrides), key=lambda kernel: kernel["ts"])
     matmuls = [k for k in kernels if re.search("nvjet|gemm|_matmul_kernel", k["name"])]
     marks = collections.defaultdict(str)

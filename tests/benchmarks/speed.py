@@ -19,6 +19,7 @@ import time
 from collections import defaultdict, namedtuple
 from pathlib import Path
 
+from card_readings import require_gpu
 from shapes import SHAPES
 
 HERE = Path(__file__).parent
@@ -172,6 +173,7 @@ def main():
     parser.add_argument("--bert-tokenizer", default="google-bert/bert-base-uncased")
     parser.add_argument("--out", type=Path, help="a JSON file for all results and profiles")
     options = parser.parse_args()
+    require_gpu()
     runs = COMPARED
     if options.only:
         runs = {n: run for n, run in (COMPARED | OTHERS).items() if re.search(options.only, n)}

@@ -22,7 +22,9 @@ SHORT = ["train.steps=1", "train.eval_tokens=1024"]
 
 def prepare(program, recipe, own):
     command = [program, "prepare", *recipe, f"run.cache={own}/cache", f"run.dir={own}/prepared"]
-    subprocess.run(command, check=True, capture_output=True)
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
 
 
 def seconds_to_first_step(program, recipe, cache, compiled, run):
@@ -47,7 +49,7 @@ def seconds_to_first_step(program, recipe, cache, compiled, run):
 def main(words):
     cut = words.index("--") if "--" in words else len(words)
     programs, recipe = words[:cut], words[cut + 1 :] or ["quickstart"]
-    times = {program: collections.defaultdict(list) for program in programs}
+    times = [collections.defaultdict(list) for _ in programs]
     with tempfile.TemporaryDirectory() as scratch:
         for number, program in enumerate(programs):
             prepare(program, recipe, Path(scratch, str(number)))
@@ -57,10 +59,10 @@ def main(words):
                 if kind == "cold":
                     shutil.rmtree(own / "compiled", ignore_errors=True)
                 folders = (own / "cache", own / "compiled", own / "run")
-                times[program][kind].append(seconds_to_first_step(program, recipe, *folders))
-                print(f"{program}, {kind}: {times[program][kind][-1]:.1f} s", flush=True)
+                times[number][kind].append(seconds_to_first_step(program, recipe, *folders))
+                print(f"{program}, {kind}: {times[number][kind][-1]:.1f} s", flush=True)
                 shutil.rmtree(own / "run")
-    for program, kinds in times.items():
+    for program, kinds in zip(programs, times, strict=True):
         medians = (f"{kind} {statistics.median(each):.1f} s" for kind, each in kinds.items())
         print(f"{program}: {', '.join(medians)}")
 
