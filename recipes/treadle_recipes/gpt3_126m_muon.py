@@ -1,4 +1,4 @@
-"""GPT-3 126M for the least time to a given loss on one GPU: Muon, small batches, one epoch."""
+"""GPT-3 126M for a short run on one GPU, of about 10M tokens: Muon, small batches, one epoch."""
 
 from treadle import Train, conf
 from treadle_plugins.optimizers import Muon
