@@ -42,10 +42,11 @@ def test_smollm2s_loss_and_gradients_equal_pefts():
     loss = Root(network, plan.objective, plan.vocab_size)(batch)[0]
     loss.backward()
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(hf.SMOLLM2, dtype=torch.float32)
+    # In fp32, their own gradients are 2e-4 from these on some CPUs.
+    base = transformers.AutoModelForCausalLM.from_pretrained(hf.SMOLLM2, dtype=torch.float64)
     theirs = peft.get_peft_model(
         base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    )
+    ).double()
     for name, (a, b) in peft_export.pairs_of(plan, ours.get).items():
         base.get_submodule(name).lora_A.default.weight.data.copy_(a)
         base.get_submodule(name).lora_B.default.weight.data.copy_(b)
