@@ -28,6 +28,11 @@ def until(condition, what="the condition", poll=0.02):
     return value
 
 
+def find(root, name):
+    """The files of that name. `rglob` fails in Python 3.11 if a folder is renamed meanwhile."""
+    return sorted(Path(folder, name) for folder, _, files in os.walk(root) if name in files)
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

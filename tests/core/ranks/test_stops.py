@@ -136,7 +136,7 @@ def test_a_sweep_saves_its_trials_at_each_stop(tmp_path):
     note = tmp_path / "note"
 
     def statuses():
-        return list((tmp_path / "runs").rglob("status.json"))
+        return forked.find(tmp_path / "runs", "status.json")
 
     def start(action, step, before):
         note.write_text(f"{action} {step}")

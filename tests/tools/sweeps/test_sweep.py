@@ -9,7 +9,7 @@ import pytest
 import tiny
 from clusters import needs_slurm
 from commands_here import enter_trial_forking_ranks, treadle
-from forked import Command, is_gone, until
+from forked import Command, find, is_gone, until
 from treadle import Config, Hardware, RunFolder
 from treadle.testing import spawn
 from treadle_tools.sweeps.options import Options
@@ -33,7 +33,7 @@ def sweep(*arguments, recipe=tiny.FILE, expect=0):
 
 
 def folders(root):
-    return [RunFolder(file.parent) for file in sorted(root.rglob("metrics.jsonl"))]
+    return [RunFolder(file.parent) for file in find(root, "metrics.jsonl")]
 
 
 def values(found):
