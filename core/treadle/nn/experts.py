@@ -15,6 +15,8 @@ class Experts(nn.Module, ABC):
     def __init__(self, count: int, active: int) -> None:
         super().__init__()
         self.count, self.active = count, active
+        self.uses_fusion = False
+        """Whether its kernels add gradients to its layers' `Fusion` totals, which saves memory."""
 
     @abstractmethod
     def forward(self, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:

@@ -186,10 +186,13 @@ def _gradients(plan: Plan, part: Part) -> float:
 def _passing_gradients(plan: Plan, blocks: Sequence[nn.Module]) -> float:
     """Without their kernels, a block's experts get a gradient of their own, which is then added."""
     on_hopper = plan.hardware.kind == "cuda" and plan.hardware.capability[0] == 9
-    if on_hopper and plan.compile and _working(plan) == 2 and plan.train.recompute != "selective":
-        return 0
-    experts = max((sum(map(_trained, _experts(block))) for block in blocks), default=0)
-    return experts / plan.layout.ep * _working(plan)
+    tuned = plan.compile and _working(plan) == 2 and plan.train.recompute != "selective"
+
+    def unfused(block: nn.Module) -> float:
+        experts = _experts(block)
+        return sum(_trained(e) for e in experts if not (on_hopper and tuned and e.uses_fusion))
+
+    return max(map(unfused, blocks), default=0) / plan.layout.ep * _working(plan)
 
 
 def _loss(plan: Plan, tokens: float) -> float:

@@ -19,11 +19,14 @@ _BAND = 128
 """The rows in a tile of the kernels."""
 
 
+def fills_tiles(down: Any) -> bool:
+    return all(size % 256 == 0 for size in down.weight.shape[1:])
+
+
 def suits(rows: Tensor, up: Any, down: Any) -> bool:
     granted = all(Fusion.of(layer) is not None for layer in (up, down))
-    whole_tiles = all(size % 256 == 0 for size in down.weight.shape[1:])
     reaches_totals = rows.requires_grad or not torch.is_grad_enabled()
-    return granted and whole_tiles and reaches_totals and len(rows) > 0
+    return granted and fills_tiles(down) and reaches_totals and len(rows) > 0
 
 
 def feed_forward(

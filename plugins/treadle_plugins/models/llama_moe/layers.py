@@ -75,6 +75,7 @@ class SwiGLUExperts(Experts):
         super().__init__(mixture.experts, mixture.active)
         self.gate_up = GroupedLinear(mixture.experts, width, 2 * mixture.expert_ffn)
         self.down = GroupedLinear(mixture.experts, mixture.expert_ffn, width)
+        self.uses_fusion = expert_feed_forward.fills_tiles(self.down)
 
     def forward(self, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
         if expert_feed_forward.suits(rows, self.gate_up, self.down):
