@@ -19,7 +19,7 @@ from treadle.data.cache import digest
 from treadle.data.documents import DocumentDataset
 from treadle.data.parts import Part, RecordEncoder, Skipped, contents
 from treadle.data.progress import Progress
-from treadle.data.splits import SPLITS, Splitter, choose_splitter
+from treadle.data.splits import SPLITS, Splitter
 from treadle.data.store import FORMAT, Store
 from treadle.errors import Refused
 from treadle_tools.preparing.filtering.report import with_report
@@ -30,6 +30,7 @@ from treadle_tools.preparing.filtering.together import (
 )
 from treadle_tools.preparing.fit_sample import draw
 from treadle_tools.preparing.pieces import Checksum, Encoder, Task
+from treadle_tools.preparing.splitting import choose_splitter
 from treadle_tools.preparing.workers import affordable, run_tasks
 
 __all__ = ["content_hash", "filter_together", "fit_sample", "prepare", "settings_without_filters"]
