@@ -6,6 +6,7 @@ only a backstop. A rank that does such slow work says so in a file that the othe
 
 import contextlib
 import faulthandler
+import gc
 import os
 import sys
 import threading
@@ -85,7 +86,7 @@ class Watchdog:
             return
         if self._stack_file is not None:
             faulthandler.cancel_dump_traceback_later()
-        top = sys._current_frames()[self._watched]
+        top = _top_frames()[self._watched]
         stack = "".join(traceback.format_stack(top)).rstrip()
         is_waiting = _is_in_a_collective(top) or bool(flight_recorder.unfinished())
         self._on_hang(f"stuck at:\n{stack}\n{reason}", is_waiting)
@@ -121,7 +122,7 @@ class Watchdog:
 
     def _is_busy(self) -> bool:
         """Whether the rank is compiling or `unhurried`, and not just waiting in there."""
-        tops = sys._current_frames()
+        tops = _top_frames()
         # With this frame in it, it would be a cycle, which keeps the others' tensors until a GC.
         del tops[threading.get_ident()]
         if not (self._unhurried_depth or any(map(_is_compiling, tops.values()))):
@@ -175,6 +176,17 @@ class Board:
         with contextlib.suppress(OSError):
             return self._alarm.exists()
         return False
+
+
+def _top_frames() -> dict[int, FrameType]:
+    """By thread. In Python 3.11, a garbage collection within this call can freeze the process."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _is_compiling(top: FrameType) -> bool:

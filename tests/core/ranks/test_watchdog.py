@@ -4,6 +4,8 @@ import gc
 import os
 import queue
 import signal
+import subprocess
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -107,5 +109,27 @@ def test_looking_at_a_stack_does_not_keep_its_memory():
     gc.disable()
     try:
         assert work()() is None
+        assert not gc.isenabled()
     finally:
         gc.enable()
+
+
+COLLECTING_AT_EACH_POINT = """
+import gc, threading
+from treadle.ranks.watchdog import Watchdog
+
+watchdog = Watchdog(60, 600, print)
+for allocations in range(1, 30):
+    gc.collect()
+    garbage = [threading.local()]  # To free it takes the lock that a look at the stacks holds.
+    garbage.append(garbage)
+    del garbage
+    gc.set_threshold(allocations)
+    watchdog._is_busy()
+print(gc.isenabled())
+"""
+
+
+def test_a_garbage_collection_during_a_look_at_the_stacks_freezes_nothing():
+    command = [sys.executable, "-c", COLLECTING_AT_EACH_POINT]
+    assert subprocess.check_output(command, timeout=forked.PATIENCE) == b"True\n"
