@@ -4,6 +4,7 @@ A fresh process spends seconds importing torch. These come from a server that ha
 """
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -17,13 +18,20 @@ import psutil
 
 PATIENCE = 180
 """Seconds. It only bounds a test that has already failed."""
+SHOW_STACKS = signal.SIGURG
+"""A forked command and its ranks answer it with their stacks. Any other process ignores it."""
+
+
+class GaveUp(AssertionError):
+    pass
 
 
 def until(condition, what="the condition", poll=0.02):
     """Wait for `condition()` to be true, and return it."""
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        if time.monotonic() > deadline:
+            raise GaveUp(f"gave up waiting for {what}")
         time.sleep(poll)
     return value
 
@@ -90,7 +98,8 @@ class Command:
         return self.output.splitlines()[-1]
 
     def wait(self):
-        until(lambda: self.poll() is not None, "the command to end")
+        with self._explaining_a_hang():
+            until(lambda: self.poll() is not None, "the command to end")
         return self.poll()
 
     def until(self, condition, poll=0.02):
@@ -102,7 +111,20 @@ class Command:
             assert value or alive, f"it ended first:\n{self.output}"
             return value
 
-        return until(reached, poll=poll)
+        with self._explaining_a_hang():
+            return until(reached, poll=poll)
+
+    @contextlib.contextmanager
+    def _explaining_a_hang(self):
+        try:
+            yield
+        except GaveUp as error:
+            for process in [self, *self.children()]:  # One by one, or their lines would mix.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, SHOW_STACKS)
+                time.sleep(0.5)
+            error.add_note(self.output)
+            raise
 
     def children(self):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -137,6 +159,7 @@ def _main(arguments, environment, output, folder, before):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    faulthandler.register(SHOW_STACKS, file=2)
     if before:
         before()
     if os.getpgid(0) != os.getpid():
