@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle_plugins.models.kernels.feed_forward_kernels import (
-    BANDS,
     COLUMNS,
     ROWS,
+    corner_of,
     halves,
     program_grid,
     tiles_of,
@@ -30,9 +30,7 @@ def _fp8_add_matmul_kernel(  # type: ignore[no-untyped-def]
     down, across = tl.cdiv(M, ROWS), tl.cdiv(N, COLUMNS)
     factor = tl.load(a_scale) * tl.load(b_scale)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        top, place = tile // (BANDS * across) * BANDS, tile % (BANDS * across)
-        bands = min(BANDS, down - top)
-        row, column = (top + place % bands) * ROWS, place // bands * COLUMNS
+        row, column = corner_of(tile, M, across)
         z = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(0, K, DEPTH):
             z = tl.dot(a.load([row, k]), b.load([column, k]).T, z)

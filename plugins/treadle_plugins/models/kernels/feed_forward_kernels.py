@@ -24,15 +24,21 @@ ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
 BANDS = tl.constexpr(16)  # Of rows, taken together so that their inputs stay in the L2 cache.
 
 
+@triton.jit
+def corner_of(tile, rows, across):  # type: ignore[no-untyped-def]
+    """A tile's first row and column. Tiles are numbered down a group of bands, and then across."""
+    first = tile // (BANDS * across) * BANDS
+    bands, place = min(BANDS, tl.cdiv(rows, ROWS) - first), tile % (BANDS * across)
+    return (first + place % bands) * ROWS, place // bands * COLUMNS
+
+
 @triton.jit  # type: ignore[untyped-decorator]
 def _product(tile, x, weight, rows, N, K, LAYOUT: tl.constexpr, low=None, thin=None):  # type: ignore[no-untyped-def]
     """A tile's first row and column, and the left and right halves of its product.
 
     `low` and `thin` go on where `x` and `weight` end, for one more step. That adds their product.
     """
-    first = tile // (BANDS * (N // COLUMNS)) * BANDS
-    bands, place = min(BANDS, tl.cdiv(rows, ROWS) - first), tile % (BANDS * (N // COLUMNS))
-    row, column = (first + place % bands) * ROWS, place // bands * COLUMNS
+    row, column = corner_of(tile, rows, N // COLUMNS)
     z = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(0, K + DEPTH * (low is not None), DEPTH):
         inputs, matrix, k = x, weight, step
