@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint lowest
+.PHONY: quickstart test kernels lint lowest
 
 quickstart: .venv/.core
 	$(BIN)/treadle train quickstart
@@ -15,6 +15,11 @@ RETRY := --reruns 1 --only-rerun 'killed by SIG(ABRT|SEGV)'
 test: .venv/.dev
 	$(BIN)/python -m compileall -q core plugins recipes
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(RETRY)
+
+# The GPU kernels' tests, on a simulated H100. Triton is built only for Linux.
+kernels: .venv/.dev .venv/.triton
+	PYTHONPATH=.venv/triton:tests/support $(BIN)/pytest -p simulated_gpu -m 'not large' \
+		-n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -49,3 +54,8 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/.core
+
+# The simulation patches this version. It has a folder of its own, as torch may want another.
+.venv/.triton: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --upgrade --target .venv/triton triton==3.6.0
+	@touch $@

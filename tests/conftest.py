@@ -23,11 +23,25 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _own_runs(tmp_path, monkeypatch, request):
+def _own_runs(tmp_path, monkeypatch):
     """Each test has its own run root."""
     monkeypatch.setenv("TREADLE_RUNS", str(tmp_path / "runs"))
-    if request.node.get_closest_marker("gpu"):
+
+
+@pytest.fixture(autouse=True)
+def _needs_a_gpu(request):
+    if request.node.get_closest_marker("gpu") and not is_simulated(request):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def device(request):
+    """Where a kernel's test runs. With this fixture, `make kernels` runs it without a GPU."""
+    return "cpu" if is_simulated(request) else "cuda"
+
+
+def is_simulated(request):
+    return request.config.pluginmanager.has_plugin("simulated_gpu")

@@ -56,10 +56,13 @@ def test_value_and_gradients(device, dtype, vocab, rows, tolerance, direct):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [0.1, 1, 5])  # The last has losses far past bf16's range.
-@pytest.mark.parametrize(("vocab", "rows", "width"), [(261, 384, 32), (5000, 5120, 200)])
-def test_without_a_bias_the_matmul_exponentiates(vocab, rows, width, size):
+@pytest.mark.parametrize(
+    ("vocab", "rows", "width"),
+    [(261, 384, 32), pytest.param(5000, 5120, 200, marks=pytest.mark.large)],
+)
+def test_without_a_bias_the_matmul_exponentiates(vocab, rows, width, size, device):
     (hidden, weight, bias), targets, weights = case(
-        "cuda", torch.bfloat16, vocab, rows, 4300, width
+        device, torch.bfloat16, vocab, rows, 4300, width
     )
     hidden = (hidden * size).detach().requires_grad_()
     expected, gradients = reference([hidden, weight, 0 * bias], targets, weights, vocab, 1e-6)
@@ -95,10 +98,10 @@ def test_a_target_far_below_the_largest_logit_has_an_exact_loss():
 @pytest.mark.gpu
 @pytest.mark.parametrize("valid", [0, 20_000, 20_096])
 @pytest.mark.parametrize("slope", [0, 0.02])  # Rising logits make the kernel go back and rescale.
-def test_the_kernel_matches_its_twin(valid, slope):
+def test_the_kernel_matches_its_twin(valid, slope, device):
     from treadle.nn import loss_kernel
 
-    logits = torch.randn(64, 20_096, device="cuda") * 5 + torch.arange(20_096).cuda() * slope
+    logits = (torch.randn(64, 20_096) * 5 + torch.arange(20_096) * slope).to(device)
     results = []
     for exponentiate in (loss.exponentiate, loss_kernel.exponentiate):
         reference, total = exponentiate(powers := logits.clone(), valid)

@@ -17,11 +17,11 @@ pytestmark = pytest.mark.gpu
 WIDTH, GATES, GROUPS = 256, 384, 2
 
 
-def layer_of(inputs, outputs, base, rank, fused=None):
+def layer_of(inputs, outputs, base, rank, device, fused=None):
     plain = nn.Linear(inputs, outputs, bias=False).bfloat16()
     parts = range(len(fused.sizes) if fused else 1)
     layer = LoRALinear(plain, base=base, fused=fused, parts=parts, rank=rank, scale=2.0)
-    layer.to("cuda", torch.bfloat16)
+    layer.to(device, torch.bfloat16)
     with torch.no_grad():
         for name, parameter in layer.named_parameters():
             if name.startswith("lora"):
@@ -33,11 +33,11 @@ def layer_of(inputs, outputs, base, rank, fused=None):
 
 @pytest.mark.parametrize("rank", [8, 16, 64])
 @pytest.mark.parametrize(("base", "tolerance"), [("bf16", 0.02), ("nf4", 0.02), ("fp8", 0.08)])
-def test_a_feed_forward_layer_fused_and_not(base, tolerance, rank):
+def test_a_feed_forward_layer_fused_and_not(base, tolerance, rank, device):
     torch.manual_seed(0)
-    up = layer_of(WIDTH, 2 * GATES * GROUPS, base, rank, Fused((GATES, GATES), GROUPS))
-    down = layer_of(GATES * GROUPS, WIDTH, base, rank)
-    x = torch.randn(3, 401, WIDTH, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    up = layer_of(WIDTH, 2 * GATES * GROUPS, base, rank, device, Fused((GATES, GATES), GROUPS))
+    down = layer_of(GATES * GROUPS, WIDTH, base, rank, device)
+    x = torch.randn(3, 401, WIDTH, device=device, dtype=torch.bfloat16, requires_grad=True)
     dy = torch.randn_like(x)
     leaves = [x, *(p for layer in (up, down) for p in layer.parameters() if p.requires_grad)]
 

@@ -40,10 +40,10 @@ def by_formula(groups, angles, factors, causal, rate):
         (128, 3, True, 0.1, False, 8),  # Scores in the hundreds, which exp can't take as they are.
     ],
 )
-def test_attend(tokens, queries, causal, rate, rotated, size, device="cuda", dtype=torch.bfloat16):
+def test_attend(tokens, queries, causal, rate, rotated, size, device):
     torch.manual_seed(0)
     groups = size * torch.randn(SEQUENCES, tokens, 2, queries + 2, WIDTH, device=device)
-    narrow = groups.to(dtype).requires_grad_()
+    narrow = groups.bfloat16().requires_grad_()
     wide = narrow.detach().float().requires_grad_()
     positions = torch.randint(999, (SEQUENCES, tokens), device=device)
     angles = rope.rotation(positions, WIDTH, 10_000, None) if rotated else ()
@@ -70,7 +70,7 @@ class Attending(torch.nn.Module):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", ["none", "full"])
-def test_compiled_backward_has_the_forward_mask_and_a_seed_repeats_it(recompute, device="cuda"):
+def test_compiled_backward_has_the_forward_mask_and_a_seed_repeats_it(recompute, device):
     """The output is linear in V, so sum(out do) = sum(v dv) only if the two masks are one."""
     blocks.wrap(block := Attending(), recompute, compiled=True, kernels=True)
     groups = torch.randn(SEQUENCES, 128, 2, 3, WIDTH, device=device).bfloat16().requires_grad_()

@@ -69,13 +69,20 @@ def hopper():
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("total", [None, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("case", "compiled"), [*((case, False) for case in SIZES), ("uneven", True)]
+    ("case", "compiled"),
+    [
+        ("uneven", False),
+        ("one row", False),
+        ("one expert", False),
+        pytest.param("more tiles than programs", False, marks=pytest.mark.large),
+        ("uneven", True),
+    ],
 )
-def test_values_and_gradients(case, compiled, total):
-    sizes = torch.tensor(SIZES[case], device="cuda")
-    experts = experts_of(len(sizes), "cuda")
-    x, upstream = torch.randn(2, sum(SIZES[case]), 256, device="cuda").bfloat16()
-    weights = torch.rand(len(x), device="cuda")
+def test_values_and_gradients(case, compiled, total, device):
+    sizes = torch.tensor(SIZES[case], device=device)
+    experts = experts_of(len(sizes), device)
+    x, upstream = torch.randn(2, sum(SIZES[case]), 256, device=device).bfloat16()
+    weights = torch.rand(len(x), device=device)
 
     def results(module, call, x, weights):
         leaves = [each.detach().requires_grad_() for each in (x, weights)]
@@ -92,7 +99,7 @@ def test_values_and_gradients(case, compiled, total):
     for layer in experts.children():
         Fusion(total and torch.zeros_like(layer.weight, dtype=total)).grant(layer)
     assert expert_feed_forward.suits(x.clone().requires_grad_(), experts.gate_up, experts.down)
-    torch.full((1 << 24,), torch.nan, device="cuda")  # Memory to be reused.
+    torch.full((1 << 24,), torch.nan, device=device)  # Memory to be reused.
     call = torch.compile(experts, fullgraph=True, dynamic=False) if compiled else experts
     got = results(experts, call, x, weights)
     for ours, exact in zip(got, expected, strict=True):

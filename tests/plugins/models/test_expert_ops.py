@@ -140,6 +140,15 @@ def test_on_a_gpu(used, tokens, compiled):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [40, 2500])
+def test_the_routing_kernel_spreads_and_collects(width, device):
+    places = torch.randperm(37 * 3, device=device).view(37, 3)
+    x, rows = (torch.randn(count, width, device=device) for count in (37, 37 * 3))
+    assert expert_ops._route(x, places, False)[places].equal(x[:, None].expand(-1, 3, -1))
+    torch.testing.assert_close(expert_ops._route(rows, places, True), rows[places].sum(1))
+
+
+@pytest.mark.gpu
 def test_the_host_never_waits_for_a_gpu():
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("elsewhere torch loops over the groups")

@@ -10,7 +10,7 @@ from treadle_plugins.models.kernels import norm_ops
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [nn.LayerNorm, norm_ops.RMSNorm])
 @pytest.mark.parametrize("shape", [(3, 1501, 768), (2, 3, 40), (1, 7, 5120)])
-def test_branch(kind, shape, device="cuda"):
+def test_branch(kind, shape, device):
     torch.manual_seed(0)
     norm = kind(shape[-1], 1e-3).to(device)
     for parameter in norm.parameters():

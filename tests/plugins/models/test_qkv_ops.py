@@ -11,7 +11,7 @@ from treadle_plugins.models.kernels import qkv_ops
 @pytest.mark.gpu
 @pytest.mark.parametrize("accumulating", [False, True])
 @pytest.mark.parametrize(("tokens", "heads", "head_width"), [(1501, 12, 64), (5, 3, 20)])
-def test_project(tokens, heads, head_width, accumulating, device="cuda"):
+def test_project(tokens, heads, head_width, accumulating, device):
     torch.manual_seed(0)
     layer = nn.Linear(48, 3 * heads * head_width).to(device)
     x = torch.randn(2, tokens, 48, device=device, requires_grad=True)

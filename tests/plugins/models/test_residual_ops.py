@@ -19,8 +19,10 @@ def mask_of(like, rate):
 @pytest.mark.parametrize(
     ("kind", "rate"), [("add", 0.1), ("branch", 0.1), ("norm", 0.1), ("norm", 0.0)]
 )
-@pytest.mark.parametrize("shape", [(3, 1501, 768), (2, 3, 40), (1, 7, 5120)])
-def test_values_and_gradients(kind, rate, shape, device="cuda"):
+@pytest.mark.parametrize(
+    "shape", [pytest.param((3, 1501, 768), marks=pytest.mark.large), (2, 3, 40), (1, 7, 5120)]
+)
+def test_values_and_gradients(kind, rate, shape, device):
     torch.manual_seed(0)
     norm = nn.LayerNorm(shape[-1], 1e-3).to(device)
     for parameter in norm.parameters():
@@ -42,7 +44,7 @@ def test_values_and_gradients(kind, rate, shape, device="cuda"):
         assert (got - expected).norm() <= 1e-5 * expected.norm()
 
 
-def test_masks_have_the_rate_and_no_pattern(device="cuda"):
+def test_masks_have_the_rate_and_no_pattern(device):
     mask = mask_of(torch.empty(2000, 200, device=device), 0.1)
     assert mask.unique().tolist() == pytest.approx([0, 1 / 0.9], rel=1e-4)
     dropped = (mask == 0).float()
@@ -62,11 +64,11 @@ class Twice(nn.Module):
 
 
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
-def test_compiled_calls_draw_fresh_masks_and_backward_draws_the_same(recompute):
+def test_compiled_calls_draw_fresh_masks_and_backward_draws_the_same(recompute, device):
     blocks.wrap(block := Twice(), recompute, compiled=True)
     masks = []
     for _ in range(2):
-        x, first, second = (torch.full((64, 128), v, device="cuda") for v in (0.0, 1.0, 2.0))
+        x, first, second = (torch.full((64, 128), v, device=device) for v in (0.0, 1.0, 2.0))
         result = block(x, first.requires_grad_(), second.requires_grad_())
         result.backward(torch.ones_like(result))
         assert result.equal((first * first.grad + second * second.grad) / 2)

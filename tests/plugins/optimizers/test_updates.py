@@ -106,7 +106,7 @@ def test_lean_adamw_keeps_steps_far_below_the_spacing_of_bf16():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("skip", [0.0, 1.0])
-def test_the_adamw_kernel_matches_torch_and_writes_the_copies(skip, device="cuda"):
+def test_the_adamw_kernel_matches_torch_and_writes_the_copies(skip, device):
     expected = drive(AdamW(lr=0.1), device, skip=skip)[2]
     got = drive(AdamW(lr=0.1), device, skip=skip, copies=(copies := {}))[2]
     torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-5)

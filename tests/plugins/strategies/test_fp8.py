@@ -8,7 +8,7 @@ from torch import nn
 
 from treadle.nn import Head
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
-from treadle_plugins.strategies import fp8, fp8_ops
+from treadle_plugins.strategies import blocks, fp8, fp8_ops
 from treadle_plugins.strategies.fp8_head import Fp8Head
 from treadle_plugins.strategies.fp8_ops import VALUES
 
@@ -17,7 +17,7 @@ GPU = pytest.mark.gpu
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1e-6, 1.0, 0.0])
-def test_the_kernels_follow_torchao(size, device="cuda"):
+def test_the_kernels_follow_torchao(size, device):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(208, 400)).to(device, torch.bfloat16)
     x, upstream = (size * torch.randn(3, 48, n).to(plain[0].weight) for n in (208, 400))
@@ -36,7 +36,7 @@ def test_the_kernels_follow_torchao(size, device="cuda"):
 @GPU
 @pytest.mark.parametrize(("inner", "gates"), [(768, 384), (208, 52)])
 @pytest.mark.parametrize("outlier", [1, 30])  # One token far above the rest loosens the bound.
-def test_the_fused_swiglu_is_as_accurate_as_torchao(inner, gates, outlier, device="cuda"):
+def test_the_fused_swiglu_is_as_accurate_as_torchao(inner, gates, outlier, device):
     torch.manual_seed(0)
     layers = nn.ModuleList([nn.Linear(96, 2 * inner, False), nn.Linear(inner, 96, False)])
     layers.to(device, torch.bfloat16)
@@ -58,10 +58,46 @@ def test_the_fused_swiglu_is_as_accurate_as_torchao(inner, gates, outlier, devic
         assert (got - expected).norm() <= 1.1 * (theirs - expected).norm()
 
 
+class Layers(nn.Module):
+    """A lone layer, and a feed-forward one."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(96, 96, False)
+        self.up, self.down = nn.Linear(96, 256, False), nn.Linear(128, 96, False)
+
+    def forward(self, x):
+        return feed_forward(self.first(x), self.up, self.down, 128)
+
+
+@GPU
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+def test_compiled_layers_add_each_micro_batchs_gradient_to_their_totals(recompute, device):
+    """The compiler isn't told of those writes, so it could drop or repeat one."""
+    torch.compiler.reset()
+    plain = Layers().to(device, torch.bfloat16)
+    batches, upstream = torch.randn(2, 2, 48, 96).to(plain.up.weight)
+    fp8.convert(plain, 1, batches.device, kernels=True)
+    compiled = copy.deepcopy(plain)
+    for layer in compiled.children():
+        layer.total = torch.zeros_like(layer.weight, dtype=torch.float32)
+    fp8.find_peaks(compiled)
+    blocks.wrap(compiled, recompute, compiled=True, kernels=True)
+    for block in (plain, compiled):
+        for x, above in zip(batches, upstream, strict=True):
+            block(x.clone().requires_grad_()).backward(above)
+    for theirs, mine in zip(plain.children(), compiled.children(), strict=True):
+        assert mine.weight.grad is None
+        assert (mine.total - theirs.weight.grad).norm() <= 0.02 * theirs.weight.grad.norm()
+
+
 @GPU
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("rows", "tokens"), [(8208, 4096), (8208, 144), (8208, 4112), (208, 144)])
-def test_a_product_is_added_to_its_total(rows, tokens, dtype, device="cuda"):
+@pytest.mark.parametrize(
+    ("rows", "tokens"),
+    [pytest.param(8208, 4096, marks=pytest.mark.large), (8208, 144), (8208, 4112), (208, 144)],
+)
+def test_a_product_is_added_to_its_total(rows, tokens, dtype, device):
     """The first two suit the matmul that adds, and end in parts of tiles."""
     a, b = (torch.randn(n, tokens, device=device) for n in (rows, 2064))
     a_peak, b_peak = fp8_ops.peak_of(a), fp8_ops.peak_of(b)
@@ -103,7 +139,8 @@ def test_the_head_follows_fp32(device, tokens, mode):
 
 
 @GPU
-def test_the_heads_kernels_follow_their_twins(device="cuda", tokens=21_001):
+@pytest.mark.parametrize("tokens", [301, pytest.param(21_001, marks=pytest.mark.large)])
+def test_the_heads_kernels_follow_their_twins(tokens, device):
     (expected_loss, *expected), (loss, *got) = (
         head_results(Fp8Head, torch.bfloat16, device, tokens, "sink", kernels)
         for kernels in (False, True)
