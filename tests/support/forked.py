@@ -98,11 +98,10 @@ class Command:
         return self.output.splitlines()[-1]
 
     def wait(self):
-        with self._explaining_a_hang():
-            until(lambda: self.poll() is not None, "the command to end")
+        self.until(lambda: self.poll() is not None, what="the command to end")
         return self.poll()
 
-    def until(self, condition, poll=0.02):
+    def until(self, condition, poll=0.02, what="the condition"):
         """Wait for `condition()`, which must come true while the command runs."""
 
         def reached():
@@ -111,13 +110,8 @@ class Command:
             assert value or alive, f"it ended first:\n{self.output}"
             return value
 
-        with self._explaining_a_hang():
-            return until(reached, poll=poll)
-
-    @contextlib.contextmanager
-    def _explaining_a_hang(self):
         try:
-            yield
+            return until(reached, what, poll)
         except GaveUp as error:
             for process in [self, *self.children()]:  # One by one, or their lines would mix.
                 with contextlib.suppress(ProcessLookupError):
