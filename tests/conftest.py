@@ -43,5 +43,13 @@ def device(request):
     return "cpu" if is_simulated(request) else "cuda"
 
 
+@pytest.fixture
+def hopper():
+    import torch
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+
+
 def is_simulated(request):
     return request.config.pluginmanager.has_plugin("simulated_gpu")

@@ -132,8 +132,8 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    def is_simulated(item):
+    def uses_the_device_fixture(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         return "device" in item.fixturenames and "device" not in given
 
-    items[:] = filter(is_simulated, items)
+    items[:] = filter(uses_the_device_fixture, items)

@@ -59,12 +59,6 @@ def test_sizes_that_leave_part_of_a_tile_and_layers_with_hooks_take_the_twin():
     assert [suits(experts) for experts in candidates] == [True, False, False]
 
 
-@pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
-
-
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("total", [None, torch.float32, torch.bfloat16])

@@ -11,12 +11,11 @@ from treadle_plugins.models.kernels import feed_forward_ops
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("accumulating", [False, True])
 @pytest.mark.parametrize(("gates", "exact"), [(0, False), (0, True), (128, False), (384, False)])
 @pytest.mark.parametrize("tokens", [50, 4500])  # Less than a tile, and several for each program.
 def test_fused_feed_forward(tokens, gates, exact, accumulating, device):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs Hopper")
     torch.manual_seed(0)
     up, down = nn.Linear(192, 1536 if gates else 768, not gates), nn.Linear(768, 192, not gates)
     fused = nn.ModuleList([up, down]).to(device, torch.bfloat16)
@@ -39,10 +38,9 @@ def test_fused_feed_forward(tokens, gates, exact, accumulating, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
 def test_the_exact_gelu_is_not_the_tanh_one(device):
     """They differ by less than bf16's rounding, except well below zero."""
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs Hopper")
     up, down = (nn.Linear(256, 256).to(device, torch.bfloat16) for _ in range(2))
     for layer in (up, down):
         nn.init.eye_(layer.weight)

@@ -12,9 +12,8 @@ MOE = ["model=llama_moe", "model.width=256", "model.heads=4", "model.experts=8"]
 
 
 def gradient_bytes(recipe, overrides, gpu):
-    return treadle.check(recipe, [*overrides, "launcher.devices=1"], gpu=gpu).plan["memory"][
-        "gradients"
-    ]
+    plan = treadle.check(recipe, [*overrides, "launcher.devices=1"], gpu=gpu).plan
+    return plan["memory"]["gradients"]
 
 
 @pytest.mark.parametrize(("expert_ffn", "saved"), [(256, 8 * 3 * 256 * 256 * 2), (264, 0)])
