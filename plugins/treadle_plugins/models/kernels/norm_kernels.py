@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-PROGRAMS = 1056
+PROGRAMS, WIDE_PROGRAMS = 1056, 264  # Each writes its own sums, which are dear for wide rows.
 TILE = 2048  # Elements, in whole rows.
 DRAWS = tl.constexpr(65_536)  # Each element gets 16 random bits.
 
@@ -125,7 +125,7 @@ def backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return dx, and dweight above dbias. Given a `seed`, also fill `dropped` with dy."""
     rows, together, lanes, warps = _tiling(s)
-    programs = min(PROGRAMS, triton.cdiv(rows, 4 * together))
+    programs = min(PROGRAMS if lanes <= TILE else WIDE_PROGRAMS, triton.cdiv(rows, 4 * together))
     gradient = s.new_empty(s.shape)
     sums = s.new_empty(programs, 1 + centred, len(weight), dtype=torch.float32)
     _norm_kernel[(programs,)](
