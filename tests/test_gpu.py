@@ -12,6 +12,7 @@ from resuming import Subject
 
 pytestmark = pytest.mark.gpu
 SHAPE = ["model.width=128", "model.ffn=512", "train.seq_len=128"]  # Enough for every kernel.
+FP8 = ["train.precision=fp8", "train.fp8_head=true"]
 
 
 def treadle(*arguments, gpu=True, expect=0):
@@ -22,9 +23,12 @@ def treadle(*arguments, gpu=True, expect=0):
     return result.stdout
 
 
-@pytest.mark.parametrize("model", ["gpt", "llama", "llama_moe"])
-def test_a_deterministic_run_resumes_to_the_bit(model, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "options"), [("gpt", []), ("llama", []), ("llama", FP8), ("llama_moe", [])]
+)
+def test_a_deterministic_run_resumes_to_the_bit(model, options, tmp_path):
     settings = [f"model={model}", "model.layers=2", "model.heads=2", *SHAPE, "model.dropout=0.1"]
+    settings += options
     command = ["train", faulty.FILE, *settings, "train.deterministic=true"]
     whole, resumed = Subject(tmp_path / "whole"), Subject(tmp_path / "resumed")
     treadle(*command, f"run.dir={whole.path}")

@@ -139,7 +139,6 @@ def llama(shape, chunks, fp8):
 
     if not hasattr(fsdp, "DataParallelMeshDims"):  # Newer than torch 2.11, and unused on one GPU.
         fsdp.DataParallelMeshDims = object
-    from torchao.float8 import convert_to_float8_training
     from torchtitan.components.loss import ChunkedLossWrapper
     from torchtitan.config import CompileConfig
     from torchtitan.distributed import ParallelDims
@@ -153,7 +152,7 @@ def llama(shape, chunks, fp8):
     keep_stream_in_bf16(model.tok_embeddings)
     model.norm.compile()
     if fp8:
-        convert_to_float8_training(model.layers)
+        convert_to_fp8(model.layers)
     compiling, one_gpu = CompileConfig(enable=True), ParallelDims(*[1] * 6, world_size=1)
     apply_compile(model, compile_config=compiling, parallel_dims=one_gpu)
     chunked = ChunkedLossWrapper.Config(num_chunks=chunks).build(compile_config=compiling)
@@ -161,6 +160,21 @@ def llama(shape, chunks, fp8):
     model._skip_lm_head = True
     divisor = torch.tensor(shape.step_tokens)
     return Peer(model, model, lambda tokens, after: chunked(model(tokens), after, divisor)[0])
+
+
+def convert_to_fp8(layers):
+    """As in Treadle, an input's gradient takes the tensor cores' fast sums if they are short."""
+    from torchao.float8 import Float8GemmConfig, Float8LinearConfig, convert_to_float8_training
+
+    def is_short(layer, _name):
+        return layer.out_features <= 4096
+
+    def is_long(layer, _name):
+        return layer.out_features > 4096
+
+    fast = Float8LinearConfig(gemm_config_grad_input=Float8GemmConfig(use_fast_accum=True))
+    convert_to_float8_training(layers, module_filter_fn=is_short, config=fast)
+    convert_to_float8_training(layers, module_filter_fn=is_long)
 
 
 def titan_config(shape):

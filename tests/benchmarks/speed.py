@@ -41,15 +41,15 @@ COMPARED = {
     "bert-base peer": Run("bert-base", 128),
     "llama-1b": Run("llama-1b", 16, [], "llama-1b peer"),
     "llama-1b peer": Run("llama-1b", 16, ["--chunks=2"]),
-    "llama-1b fp8": Run("llama-1b", 16, [FP8], "llama-1b fp8 peer"),
+    "llama-1b fp8": Run("llama-1b", "auto", [FP8], "llama-1b fp8 peer"),
     "llama-1b fp8 peer": Run("llama-1b", 16, ["--fp8"]),
-    "llama-1b fp8 head": Run("llama-1b", 16, FP8_HEAD, "llama-1b fp8 peer"),
+    "llama-1b fp8 head": Run("llama-1b", "auto", FP8_HEAD, "llama-1b fp8 peer"),
     "llama-1b fsdp": Run("llama-1b", "auto", [FSDP], "llama-1b"),
     "llama-8b-8l": Run("llama-8b-8l", 2, [], "llama-8b-8l peer"),
     "llama-8b-8l peer": Run("llama-8b-8l", 2),
-    "llama-8b-8l fp8": Run("llama-8b-8l", 2, [FP8], "llama-8b-8l fp8 peer"),
+    "llama-8b-8l fp8": Run("llama-8b-8l", "auto", [FP8], "llama-8b-8l fp8 peer"),
     "llama-8b-8l fp8 peer": Run("llama-8b-8l", 2, ["--fp8"]),
-    "llama-8b-8l fp8 head": Run("llama-8b-8l", 2, FP8_HEAD, "llama-8b-8l fp8 peer"),
+    "llama-8b-8l fp8 head": Run("llama-8b-8l", "auto", FP8_HEAD, "llama-8b-8l fp8 peer"),
     "llama-8b-8l fsdp": Run("llama-8b-8l", "auto", [FSDP], "llama-8b-8l"),
     "llama-8b long steps": Run("llama-8b-long-steps", 3, LEAN),
     "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 3, [*LEAN, *FP8_HEAD]),
@@ -73,8 +73,6 @@ OTHERS = {
     "llama-8b-8l fsdp each pass": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
     "moe-6l at 4": Run("moe-6l", 4, [], "moe-6l peer"),
 }
-# A waiting run holds a little of the card, and the largest runs need nearly all of it.
-TOGETHER = 8
 
 
 class Started:
@@ -128,9 +126,9 @@ class Started:
 def one_round(runs, options, profiled):
     """Yields each run's name and result, in order."""
     names = list(runs)
-    for first in range(0, len(names), TOGETHER):
+    for first in range(0, len(names), options.together):
         with tempfile.TemporaryDirectory() as scratch:
-            group = names[first : first + TOGETHER]
+            group = names[first : first + options.together]
             started = {
                 name: Started(name, runs[name], options, Path(scratch), profiled) for name in group
             }
@@ -169,6 +167,8 @@ def main():
     parser.add_argument("corpus")
     parser.add_argument("--only", help="a regular expression for the runs' names")
     parser.add_argument("--rounds", type=int, default=3)
+    # A waiting run holds a little of the card, and the largest runs need nearly all of it.
+    parser.add_argument("--together", type=int, default=8, help="runs that compile at once")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--bert-tokenizer", default="google-bert/bert-base-uncased")
     parser.add_argument("--out", type=Path, help="a JSON file for all results and profiles")

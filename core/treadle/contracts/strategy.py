@@ -45,6 +45,8 @@ class Layout:
     """Whether their gradients stay whole until then, and so are summed over ranks once."""
     offload: bool = False
     """Whether master weights, gradients and optimizer state live in host memory."""
+    keeps_casts: bool = False
+    """Whether the blocks' weights are cast to FP8 once a step, which takes 2 bytes for each."""
 
     @property
     def data_ranks(self) -> int:

@@ -33,13 +33,15 @@ class Linear(nn.Linear, FusesSwiGLU):
     total: Tensor | None = None
     peak: Tensor | None = None
     """The weight's, if the engine finds it once a step."""
+    casts: Tensor | None = None
 
     def matrix_for(self, x: Tensor) -> fp8_ops.Matrix:
         """A pass without gradients may be given other weights than the step's."""
         is_step = torch.is_grad_enabled() and x.requires_grad
-        peak, total = (self.peak, self.total) if is_step else (None, None)
+        peak, casts, total = (self.peak, self.casts, self.total) if is_step else (None, None, None)
         peak = fp8_ops.peak_of(self.weight.detach()) if peak is None else peak
-        return fp8_ops.Matrix(self.weight if total is None else self.weight.detach(), peak, total)
+        weight = self.weight if total is None else self.weight.detach()
+        return fp8_ops.Matrix(weight, peak, casts, total)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
@@ -58,42 +60,50 @@ class Linear(nn.Linear, FusesSwiGLU):
         return fp8_swiglu.feed_forward(x, self.matrix_for(x), down.matrix_for(x), gates)
 
 
-def find_peaks(network: nn.Module) -> None:
-    """For a step's micro-batches to share. The weights must be whole."""
+def begin_step(network: nn.Module, keeps_casts: bool) -> None:
+    """Work out what a step's micro-batches share. The weights must be whole."""
     for layer in network.modules():
         if type(layer) is Linear:
-            layer.peak = fp8_ops.kernels().peak_of(layer.weight.detach())
+            weight = layer.weight.detach()
+            layer.peak = fp8_ops.kernels().peak_of(weight)
+            if keeps_casts:
+                if layer.casts is None:
+                    layer.casts = weight.new_empty(2, weight.numel(), dtype=fp8_ops.VALUES)
+                fp8_ops.fill_casts(layer.casts, weight, layer.peak)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, peak: Tensor, total: Tensor | None, training: bool
-    ) -> Tensor:
-        product, needed = fp8_ops.forward_product(x, weight, peak, training)
-        ctx.save_for_backward(*needed, total)
+        ctx: Any, x: Tensor, weight: Tensor, peak: Tensor, casts: Tensor | None,
+        total: Tensor | None, training: bool,
+    ) -> Tensor:  # fmt: skip
+        matrix = fp8_ops.Matrix(weight, peak, casts, total)
+        product, x_transposed, x_scale = fp8_ops.forward_product(x, matrix, training)
+        ctx.save_for_backward(x_transposed, x_scale, *matrix)
         return product
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x_grad, weight_grad = _backward(gradient, *ctx.saved_tensors)
-        return x_grad, weight_grad if ctx.needs_input_grad[1] else None, None, None, None
+        return x_grad, weight_grad if ctx.needs_input_grad[1] else None, None, None, None, None
 
 
 # Its write to `total` can't be declared, as accumulating.py explains.
 @torch.library.custom_op("treadle::fp8_backward", mutates_args=())
 def _backward(
-    gradient: Tensor, x_transposed: Tensor, x_scale: Tensor, weight: Tensor, weight_peak: Tensor,
-    total: Tensor | None,
+    gradient: Tensor, x_transposed: Tensor, x_scale: Tensor,
+    weight: Tensor, peak: Tensor, casts: Tensor | None, total: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     gradient8 = fp8_ops.cast(gradient, None, fp8_ops.GRADIENTS, True)
-    return fp8_ops.backward_products(gradient8, x_transposed, x_scale, weight, weight_peak, total)
+    matrix = fp8_ops.Matrix(weight, peak, casts, total)
+    return fp8_ops.backward_products(gradient8, x_transposed, x_scale, matrix)
 
 
 @_backward.register_fake
 def _(
-    gradient: Tensor, _x: Tensor, _x_scale: Tensor, weight: Tensor, _peak: Tensor,
-    total: Tensor | None,
+    gradient: Tensor, _x: Tensor, _x_scale: Tensor,
+    weight: Tensor, _peak: Tensor, _casts: Tensor | None, total: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     x_grad = gradient.new_empty(len(gradient), weight.shape[1])
     return x_grad, fp8_ops.new_weight_gradient(weight, total)

@@ -71,12 +71,7 @@ class _Loss(torch.autograd.Function):
                 del errors, factors
             if weight_grad is not None:
                 _, weighted, scale = _cast((states * token_grads).to(states.dtype), head.kernels)
-                factors = (errors_transposed, errors_scale, weighted, scale)
-                if head.kernels:
-                    fp8_ops.add_product(weight_grad, *factors)
-                else:
-                    weight_grad += multiply(*factors, weight.dtype)
-                del factors
+                fp8_ops.add_product(weight_grad, errors_transposed, errors_scale, weighted, scale)
             del errors_transposed
 
         if weight_grad is None or ctx.uses_sink:

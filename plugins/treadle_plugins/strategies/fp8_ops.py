@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle_plugins.strategies import fp8_cublas
+
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 LEAST_PEAK = 1e-12
+SHORT_SUM = 4096
+"""With up to this many terms, the tensor cores' own sums err less than bf16 rounds."""
 
 
 def kernels() -> Any:
@@ -36,8 +40,8 @@ def multiply(
 ) -> Tensor:
     """`a @ b.T`, which is the only layout that FP8 matmuls take.
 
-    `fast` leaves the whole sum to the tensor cores, which keep few bits. As in torchao, only the
-    forward pass does so.
+    `fast` leaves the whole sum to the tensor cores, which keep few bits. As in torchao, the forward
+    pass does so. The backward pass does only for an input's gradient whose sums are short.
     """
     if not a.is_cuda:
         return ((a.float() * a_scale) @ (b.float() * b_scale).T).to(dtype)
@@ -66,13 +70,9 @@ def cast(
 
 
 def add_product(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
-    """`total += a @ b.T`, with kernels."""
-    from treadle_plugins.strategies import fp8_sum_kernels  # Needs Triton.
-
-    if fp8_sum_kernels.suits(total, a.shape[1]):
-        fp8_sum_kernels.add_matmul(total, a, a_scale, b, b_scale)
-    else:
-        fp8_sum_kernels.add(total, multiply(a, a_scale, b, b_scale, torch.bfloat16))
+    """`total += a @ b.T`."""
+    if not fp8_cublas.try_to_add(total, a, a_scale, b, b_scale):
+        total += multiply(a, a_scale, b, b_scale, torch.bfloat16)
 
 
 class Matrix(NamedTuple):
@@ -80,72 +80,95 @@ class Matrix(NamedTuple):
 
     weight: Tensor
     peak: Tensor
+    casts: Tensor | None
+    """The weight in FP8 and its transpose, as two rows, if the step keeps them.
+
+    Otherwise each pass casts it anew: FSDP2 must be free to drop all of it in between.
+    """
     total: Tensor | None
     """Where its gradient is added, as accumulating.py explains."""
 
+    def in_fp8(self) -> tuple[Tensor, Tensor]:
+        """With its scale, for a forward pass."""
+        if self.casts is None:
+            return _cast_weight(self.weight, self.peak)  # type: ignore[no-any-return]
+        return self.casts[0].view(self.weight.shape), scale_of(self.peak, VALUES)
 
-def forward_product(
-    x: Tensor, weight: Tensor, peak: Tensor, training: bool
-) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """`x @ weight.T`, and the arguments that `backward_products` needs after the gradient.
-
-    The weight is cast again there: FSDP2 must be free to drop all of it until then.
-    """
-    x8, x_transposed, x_scale, weight8, weight_scale = _casts(x, peak_of(x), weight, peak, training)
-    product = multiply(x8, x_scale, weight8, weight_scale, x.dtype, fast=True)
-    return product, (x_transposed, x_scale, weight, peak)
-
-
-@torch.library.custom_op("treadle::fp8_casts", mutates_args=())
-def _casts(
-    x: Tensor, x_peak: Tensor, weight: Tensor, weight_peak: Tensor, training: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return *cast(x, x_peak, VALUES, training), *cast_weight(weight, weight_peak)
+    def transposed_in_fp8(self) -> tuple[Tensor, Tensor]:
+        """With its scale, inside a backward pass's operator."""
+        if self.casts is not None:
+            return self.casts[1].view(self.weight.shape[::-1]), scale_of(self.peak, VALUES)
+        transposed, scale = _new_weight_cast(self.weight.T, self.peak)
+        kernels().cast(self.weight.contiguous(), self.peak, VALUES, None, transposed, scale)
+        return transposed, scale
 
 
-@_casts.register_fake
-def _(x: Tensor, _x_peak: Tensor, weight: Tensor, _peak: Tensor, training: bool) -> Any:
-    return *_new_casts(x, VALUES, training), *new_weight_cast(weight)
+def fill_casts(casts: Tensor, weight: Tensor, peak: Tensor) -> None:
+    """As `Matrix.casts` has them."""
+    kernels().cast(weight.contiguous(), peak, VALUES, casts[0], casts[1], torch.empty_like(peak))
 
 
-def new_weight_cast(weight: Tensor) -> tuple[Tensor, Tensor]:
-    return weight.new_empty(weight.shape, dtype=VALUES), weight.new_empty((), dtype=torch.float32)
+def _new_weight_cast(weight: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
+    return weight.new_empty(weight.shape, dtype=VALUES), torch.empty_like(peak)
 
 
-def cast_weight(weight: Tensor, peak: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
-    """`weight` or its transpose in FP8, and its scale."""
-    result, scale = new_weight_cast(weight.T if transpose else weight)
-    targets = (None, result) if transpose else (result, None)
-    kernels().cast(weight.contiguous(), peak, VALUES, *targets, scale)
-    return result, scale
+@torch.library.custom_op("treadle::fp8_cast_weight", mutates_args=())
+def _cast_weight(weight: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
+    straight, scale = _new_weight_cast(weight, peak)
+    kernels().cast(weight.contiguous(), peak, VALUES, straight, None, scale)
+    return straight, scale
+
+
+@torch.library.custom_op("treadle::fp8_cast_input", mutates_args=())
+def _cast_input(x: Tensor, peak: Tensor, training: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return cast(x, peak, VALUES, training)
+
+
+_cast_weight.register_fake(_new_weight_cast)
+_cast_input.register_fake(lambda x, _peak, training: _new_casts(x, VALUES, training))
+
+
+def forward_product(x: Tensor, matrix: Matrix, training: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """`x @ weight.T`, and for `weight_gradient` the transpose of `x` in FP8 and its scale."""
+    straight, transposed, scale = _cast_input(x, peak_of(x), training)
+    return multiply(straight, scale, *matrix.in_fp8(), x.dtype, fast=True), transposed, scale
 
 
 def backward_products(
-    gradient: tuple[Tensor, Tensor, Tensor], x_transposed: Tensor, x_scale: Tensor,
-    weight: Tensor, weight_peak: Tensor, total: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradients of `x` and `weight`, from the product's as `cast` returns it."""
+    gradient: tuple[Tensor, Tensor, Tensor], x_transposed: Tensor, x_scale: Tensor, matrix: Matrix
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` and the weight, from the product's as `cast` returns it."""
     straight, transposed, scale = gradient
     return (
-        input_gradient(straight, scale, weight, weight_peak),
-        weight_gradient(transposed, scale, x_transposed, x_scale, weight, total),
+        input_gradient(straight, scale, matrix),
+        weight_gradient(transposed, scale, x_transposed, x_scale, matrix),
     )
 
 
-def input_gradient(gradient: Tensor, scale: Tensor, weight: Tensor, weight_peak: Tensor) -> Tensor:
-    transposed, weight_scale = cast_weight(weight, weight_peak, transpose=True)
-    return multiply(gradient, scale, transposed, weight_scale, weight.dtype)
+def input_gradient(gradient: Tensor, scale: Tensor, matrix: Matrix) -> Tensor:
+    fast = len(matrix.weight) <= SHORT_SUM
+    return multiply(gradient, scale, *matrix.transposed_in_fp8(), matrix.weight.dtype, fast)
+
+
+def input_gradient_and_peak(
+    gradient: Tensor, scale: Tensor, matrix: Matrix
+) -> tuple[Tensor, Tensor]:
+    from treadle_plugins.strategies import fp8_matmul_kernel  # Needs Triton.
+
+    if len(matrix.weight) <= SHORT_SUM and fp8_matmul_kernel.suits(gradient, matrix.weight.T):
+        return fp8_matmul_kernel.product_and_peak(gradient, scale, *matrix.transposed_in_fp8())
+    result = input_gradient(gradient, scale, matrix)
+    return result, kernels().peak_of(result)
 
 
 def weight_gradient(
-    gradient: Tensor, scale: Tensor, x: Tensor, x_scale: Tensor,
-    weight: Tensor, total: Tensor | None,
-) -> Tensor:  # fmt: skip
-    """From the transposes. If it goes to `total`, the result is empty."""
-    if total is None:
-        return multiply(gradient, scale, x, x_scale, weight.dtype)
-    add_product(total.data, gradient, scale, x, x_scale)
-    return new_weight_gradient(weight, total)
+    gradient: Tensor, scale: Tensor, x: Tensor, x_scale: Tensor, matrix: Matrix
+) -> Tensor:
+    """From the transposes. If it goes to the matrix's total, the result is empty."""
+    if matrix.total is None:
+        return multiply(gradient, scale, x, x_scale, matrix.weight.dtype)
+    add_product(matrix.total.data, gradient, scale, x, x_scale)
+    return new_weight_gradient(matrix.weight, matrix.total)
 
 
 def new_weight_gradient(weight: Tensor, total: Tensor | None) -> Tensor:

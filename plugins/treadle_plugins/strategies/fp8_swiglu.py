@@ -40,80 +40,80 @@ def feed_forward(x: Tensor, up: Matrix, down: Matrix, gates: int) -> Tensor:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, up_peak: Tensor, up_total: Tensor | None,
-        down: Tensor, down_peak: Tensor, down_total: Tensor | None,
+        ctx: Any, x: Tensor,
+        up_weight: Tensor, up_peak: Tensor, up_casts: Tensor | None, up_total: Tensor | None,
+        weight: Tensor, peak: Tensor, casts: Tensor | None, total: Tensor | None,
         gates: int, training: bool,
     ) -> Tensor:  # fmt: skip
-        groups, for_up = fp8_ops.forward_product(x, up, up_peak, training)
-        values, row_peaks, row_bounds, down8, down_scale = _activate(groups, gates, down, down_peak)
-        peak, bound = row_peaks.amax(), row_bounds.amax()
-        ctx.save_for_backward(*for_up, up_total, groups, peak, bound, down, down_peak, down_total)
+        up = Matrix(up_weight, up_peak, up_casts, up_total)
+        down = Matrix(weight, peak, casts, total)
+        groups, x_transposed, x_scale = fp8_ops.forward_product(x, up, training)
+        values, row_peaks, row_bounds = _activate(groups, gates)
+        values_peak, bound = row_peaks.amax(), row_bounds.amax()
+        ctx.save_for_backward(*up, *down, x_transposed, x_scale, groups, values_peak, bound)
         ctx.gates = gates
-        product = multiply(values, scale_of(peak, VALUES), down8, down_scale, x.dtype, fast=True)
-        return (product * (row_peaks / peak)[:, None]).to(x.dtype)  # type: ignore[no-any-return]
+        values_scale = scale_of(values_peak, VALUES)
+        product = multiply(values, values_scale, *down.in_fp8(), x.dtype, fast=True)
+        return (product * (row_peaks / values_peak)[:, None]).to(x.dtype)  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x_grad, up_grad, down_grad = _backward(upstream, *ctx.saved_tensors, ctx.gates)
-        _, up_needs, _, _, down_needs, *_ = ctx.needs_input_grad
+        _, up_needs, _, _, _, down_needs, *_ = ctx.needs_input_grad
         return (
-            x_grad, up_grad if up_needs else None, None, None,
-            down_grad if down_needs else None, None, None, None, None,
+            x_grad, up_grad if up_needs else None, None, None, None,
+            down_grad if down_needs else None, None, None, None, None, None,
         )  # fmt: skip
 
 
-def _new_activations(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _new_activations(groups: Tensor, _gates: int) -> tuple[Tensor, Tensor, Tensor]:
     values = groups.new_empty(len(groups), groups.shape[1] // 2, dtype=VALUES)
     peaks = groups.new_empty(len(groups), dtype=torch.float32)
     return values, peaks, torch.empty_like(peaks)
 
 
 @torch.library.custom_op("treadle::fp8_swiglu", mutates_args=())
-def _activate(
-    groups: Tensor, gates: int, down: Tensor, down_peak: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """v in FP8, each row's peak and max(1.1 |u|, |silu(g)|), and `down` in FP8 with its scale."""
-    results = _new_activations(groups)
+def _activate(groups: Tensor, gates: int) -> tuple[Tensor, Tensor, Tensor]:
+    """v in FP8, and each row's peak and max(1.1 |u|, |silu(g)|)."""
+    results = _new_activations(groups, gates)
     kernels().swiglu(groups.contiguous(), gates, *results)
-    return *results, *fp8_ops.cast_weight(down, down_peak)
+    return results
 
 
-@_activate.register_fake
-def _(groups: Tensor, _gates: int, down: Tensor, _peak: Tensor) -> Any:
-    return *_new_activations(groups), *fp8_ops.new_weight_cast(down)
+_activate.register_fake(_new_activations)
 
 
 # Its writes to the totals can't be declared, as accumulating.py explains.
 @torch.library.custom_op("treadle::fp8_swiglu_backward", mutates_args=())
 def _backward(
-    upstream: Tensor, x_transposed: Tensor, x_scale: Tensor, up: Tensor, up_peak: Tensor,
-    up_total: Tensor | None, groups: Tensor, values_peak: Tensor, bound: Tensor,
-    down: Tensor, down_peak: Tensor, down_total: Tensor | None, gates: int,
+    upstream: Tensor,
+    up_weight: Tensor, up_peak: Tensor, up_casts: Tensor | None, up_total: Tensor | None,
+    weight: Tensor, peak: Tensor, casts: Tensor | None, total: Tensor | None,
+    x_transposed: Tensor, x_scale: Tensor, groups: Tensor, values_peak: Tensor, bound: Tensor,
+    gates: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of `x`, `up` and `down`."""
+    up, down = Matrix(up_weight, up_peak, up_casts, up_total), Matrix(weight, peak, casts, total)
     straight, transposed, scale = fp8_ops.cast(upstream, None, GRADIENTS, True)
-    values_grad = fp8_ops.input_gradient(straight, scale, down, down_peak)
-    inner_peak = kernels().peak_of(values_grad) * bound
+    values_grad, values_grad_peak = fp8_ops.input_gradient_and_peak(straight, scale, down)
+    inner_peak = values_grad_peak * bound
     inner, inner_transposed, values_transposed = kernels().swiglu_backward(
         groups.contiguous(), gates, values_grad, values_peak, inner_peak
     )
     down_grad = fp8_ops.weight_gradient(
-        transposed, scale, values_transposed, scale_of(values_peak, VALUES), down, down_total
+        transposed, scale, values_transposed, scale_of(values_peak, VALUES), down
     )
     del values_grad, values_transposed  # They are large, and the next results need the room.
     inner8 = (inner, inner_transposed, scale_of(inner_peak, GRADIENTS))
-    x_grad, up_grad = fp8_ops.backward_products(
-        inner8, x_transposed, x_scale, up, up_peak, up_total
-    )
+    x_grad, up_grad = fp8_ops.backward_products(inner8, x_transposed, x_scale, up)
     return x_grad, up_grad, down_grad
 
 
 @_backward.register_fake
-def _(
-    upstream: Tensor, _x: Tensor, _x_scale: Tensor, up: Tensor, _up_peak: Tensor,
-    up_total: Tensor | None, _groups: Tensor, _values_peak: Tensor, _bound: Tensor,
-    down: Tensor, _down_peak: Tensor, down_total: Tensor | None, _gates: int,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    x_grad = upstream.new_empty(len(upstream), up.shape[1])
-    up_grad = fp8_ops.new_weight_gradient(up, up_total)
-    return x_grad, up_grad, fp8_ops.new_weight_gradient(down, down_total)
+def _(upstream: Tensor, *saved: Any) -> tuple[Tensor, Tensor, Tensor]:
+    up, down = Matrix(*saved[:4]), Matrix(*saved[4:8])
+    return (
+        upstream.new_empty(len(upstream), up.weight.shape[1]),
+        fp8_ops.new_weight_gradient(up.weight, up.total),
+        fp8_ops.new_weight_gradient(down.weight, down.total),
+    )

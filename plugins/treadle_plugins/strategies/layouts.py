@@ -79,7 +79,7 @@ class Single(_OnMesh):
                 f"strategy: single uses one device, but the launcher gives {plan.world_size}. "
                 "Try: strategy=auto"
             )
-        return Layout(name="single")
+        return _casting_once_if_room(plan, Layout(name="single"))
 
 
 @dataclass(kw_only=True)
@@ -87,7 +87,7 @@ class DDP(_OnMesh):
     """Every device holds the whole model and optimizer, and gradients are summed once a step."""
 
     def layout(self, plan: Plan) -> Layout:
-        return Layout(name="ddp", replicas=plan.world_size)
+        return _casting_once_if_room(plan, Layout(name="ddp", replicas=plan.world_size))
 
 
 @dataclass(kw_only=True)
@@ -149,7 +149,10 @@ class FSDP2(_OnMesh):
                 f"strategy: tp × cp × replicas = {needed} doesn't divide the {plan.world_size} "
                 f"device(s). Try: {self._dividing(plan, layout, needed)}"
             )
-        return _keeping_if_room(plan, layout) if self.sum_once == "auto" else layout
+        if self.sum_once != "auto" or self.offload:
+            return layout
+        keeping = dataclasses.replace(layout, keeps_gathered=True, keeps_gradients=True)
+        return _keeping_if_room(plan, layout, keeping)
 
     def _with_stages_or_experts(self, plan: Plan) -> Layout:
         from treadle_plugins.strategies.stages import balanced
@@ -184,11 +187,16 @@ class FSDP2(_OnMesh):
         return devices
 
 
-def _keeping_if_room(plan: Plan, layout: Layout) -> Layout:
-    """`layout`, made to gather and sum once a step if no micro-batch must shrink for that."""
-    if plan.train.micro_batch != "auto" or plan.is_frozen or layout.offload:
+def _casting_once_if_room(plan: Plan, layout: Layout) -> Layout:
+    if plan.train.precision != "fp8" or not plan.compile or plan.hardware.kind != "cuda":
         return layout
-    keeping = dataclasses.replace(layout, keeps_gathered=True, keeps_gradients=True)
+    return _keeping_if_room(plan, layout, dataclasses.replace(layout, keeps_casts=True))
+
+
+def _keeping_if_room(plan: Plan, layout: Layout, keeping: Layout) -> Layout:
+    """`keeping` shares more between micro-batches. Take it if none of them must shrink for that."""
+    if plan.train.micro_batch != "auto" or plan.is_frozen:
+        return layout
     plain, kept = (
         plan.replace(assumed_layout=each, assumed_network=plan.network)
         for each in (layout, keeping)

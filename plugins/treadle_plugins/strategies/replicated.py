@@ -84,9 +84,10 @@ class ReplicatedEngine(MeshEngine):
 
     def before_pass(self, first: bool, last: bool) -> float:
         if first:
-            torch._foreach_zero_(self._buckets)
+            for bucket in self._buckets:
+                bucket.zero_()
             for block in self.blocks if self.plan.precision == "fp8" else ():
-                fp8.find_peaks(block)
+                fp8.begin_step(block, self.plan.layout.keeps_casts)
         self._entered = [] if last else None
         self._unsummed = [*reversed(range(len(self.blocks))), len(self.blocks)]
         return 1.0

@@ -142,6 +142,9 @@ def _weights(plan: Plan, part: Part) -> float:
             copies += 2 * max(blocks, default=0) - sum(blocks)
     elif _working(plan) != _master(plan):
         copies = _run_here(_trained, part.module, plan) * _working(plan)
+    if plan.layout.keeps_casts:
+        layers = (m for block in part.blocks for m in block.modules() if type(m) is nn.Linear)
+        copies += 2 * sum(layer.weight.numel() for layer in layers)
     frozen = _stored_here(partial(_frozen_bytes, plan=plan), part.module, plan)
     return _trained_here(plan, part) * _master(plan) + frozen + copies
 

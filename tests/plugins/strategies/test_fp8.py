@@ -8,9 +8,9 @@ from torch import nn
 
 from treadle.nn import Head
 from treadle_plugins.models.kernels.feed_forward_ops import feed_forward
-from treadle_plugins.strategies import blocks, fp8, fp8_ops
+from treadle_plugins.strategies import blocks, fp8, fp8_cublas, fp8_ops
 from treadle_plugins.strategies.fp8_head import Fp8Head
-from treadle_plugins.strategies.fp8_ops import VALUES
+from treadle_plugins.strategies.fp8_ops import GRADIENTS, VALUES
 
 GPU = pytest.mark.gpu
 
@@ -72,7 +72,10 @@ class Layers(nn.Module):
 
 @GPU
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
-def test_compiled_layers_add_each_micro_batchs_gradient_to_their_totals(recompute, device):
+@pytest.mark.parametrize("keeps_casts", [False, True])
+def test_compiled_layers_add_each_micro_batchs_gradient_to_their_totals(
+    recompute, keeps_casts, device
+):
     """The compiler isn't told of those writes, so it could drop or repeat one."""
     torch.compiler.reset()
     plain = Layers().to(device, torch.bfloat16)
@@ -81,7 +84,7 @@ def test_compiled_layers_add_each_micro_batchs_gradient_to_their_totals(recomput
     compiled = copy.deepcopy(plain)
     for layer in compiled.children():
         layer.total = torch.zeros_like(layer.weight, dtype=torch.float32)
-    fp8.find_peaks(compiled)
+    fp8.begin_step(compiled, keeps_casts)
     blocks.wrap(compiled, recompute, compiled=True, kernels=True)
     for block in (plain, compiled):
         for x, above in zip(batches, upstream, strict=True):
@@ -92,21 +95,66 @@ def test_compiled_layers_add_each_micro_batchs_gradient_to_their_totals(recomput
 
 
 @GPU
+def test_kept_casts_follow_the_weights_and_serve_only_the_step(device):
+    plain = Layers().to(device, torch.bfloat16)
+    x, upstream = torch.randn(2, 48, 96).to(plain.up.weight)
+    fp8.convert(plain, 1, x.device, kernels=True)
+    keeping = copy.deepcopy(plain)
+
+    def results(block):
+        leaves = [x.clone().requires_grad_(), *block.parameters()]
+        y = block(leaves[0])
+        return y, *torch.autograd.grad(y, leaves, upstream)
+
+    for _ in range(2):
+        fp8.begin_step(keeping, keeps_casts=True)
+        for got, expected in zip(results(keeping), results(plain), strict=True):
+            assert (got - expected).norm() <= 0.01 * expected.norm()
+        for weight in plain.parameters():
+            nn.init.normal_(weight, std=0.3)
+        keeping.load_state_dict(plain.state_dict())
+        with torch.no_grad():
+            assert keeping(x).equal(plain(x))
+
+
+def drawn_in_fp8(rows, columns, dtype, device):
+    """The matrix and its scale."""
+    peak = fp8_ops.peak_of(drawn := torch.randn(rows, columns, device=device))
+    return fp8_ops.plain_cast(drawn, peak, dtype), fp8_ops.scale_of(peak, dtype)
+
+
+@GPU
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("rows", "tokens"),
-    [pytest.param(8208, 4096, marks=pytest.mark.large), (8208, 144), (8208, 4112), (208, 144)],
+    ("rows", "tokens", "offset"), [(8208, 144, 0), (8208, 4112, 0), (208, 144, 0), (208, 144, 8)]
 )
-def test_a_product_is_added_to_its_total(rows, tokens, dtype, device):
-    """The first two suit the matmul that adds, and end in parts of tiles."""
-    a, b = (torch.randn(n, tokens, device=device) for n in (rows, 2064))
-    a_peak, b_peak = fp8_ops.peak_of(a), fp8_ops.peak_of(b)
-    a, b = fp8_ops.plain_cast(a, a_peak, fp8_ops.GRADIENTS), fp8_ops.plain_cast(b, b_peak, VALUES)
-    total = (tokens**0.5 * torch.randn(rows, 2064, device=device)).to(dtype)
-    factors = (a, fp8_ops.scale_of(a_peak, a.dtype), b, fp8_ops.scale_of(b_peak, b.dtype))
-    expected = total + fp8_ops.multiply(*factors, torch.float32)
-    fp8_ops.add_product(total, *factors)
+def test_a_product_is_added_to_its_total(rows, tokens, offset, dtype, device):
+    """The last total's address doesn't suit cuBLAS."""
+    a, a_scale = drawn_in_fp8(rows, tokens, GRADIENTS, device)
+    b, b_scale = drawn_in_fp8(2064, tokens, VALUES, device)
+    room = (tokens**0.5 * torch.randn(offset + rows * 2064, device=device)).to(dtype)
+    total = room[offset:].view(rows, 2064)
+    expected = total + (a.float() * a_scale) @ (b.float() * b_scale).T
+    fp8_ops.add_product(total, a, a_scale, b, b_scale)
     assert (total - expected).norm() <= 3e-3 * expected.norm()
+    assert fp8_cublas.try_to_add(total, a, a_scale, b, b_scale) == (total.is_cuda and not offset)
+
+
+@GPU
+@pytest.mark.parametrize(
+    ("tokens", "terms"),
+    [(6160, 144), (208, 144), pytest.param(6160, 4096, marks=pytest.mark.large)],
+)
+def test_an_inputs_gradient_comes_with_its_peak(tokens, terms, device):
+    """Many tokens suit the matmul that finds it, and end in parts of tiles."""
+    gradient, scale = drawn_in_fp8(tokens, terms, GRADIENTS, device)
+    weight = torch.randn(terms, 2064, device=device, dtype=torch.bfloat16)
+    matrix = fp8_ops.Matrix(weight, fp8_ops.peak_of(weight), None, None)
+    weight8 = fp8_ops.plain_cast(weight, matrix.peak, VALUES).float()
+    expected = (gradient.float() * scale) @ (weight8 * fp8_ops.scale_of(matrix.peak, VALUES))
+    got, peak = fp8_ops.input_gradient_and_peak(gradient, scale, matrix)
+    assert (got - expected).norm() <= 3e-3 * expected.norm()
+    assert peak.item() == pytest.approx(got.abs().max().item(), rel=2**-8)
 
 
 def head_results(kind, dtype, device, tokens, mode, kernels=False):

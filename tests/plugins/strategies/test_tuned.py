@@ -15,6 +15,7 @@ from treadle_plugins.strategies import accumulating
 SHAPE = ["model.layers=2", "model.width=128", "model.heads=4", "train.seq_len=128"]
 BERT = ["model=bert", "objective=mlm", "objective.rate=1"]
 FP8_HEAD = ["train.precision=fp8", "train.fp8_head=true"]
+CASTING_ONCE = [*FP8_HEAD, "train.global_batch=4096"]  # More than one micro-batch takes.
 ONCE = ["strategy=fsdp2", "strategy.reshard=false", "strategy.sum_once=true"]
 # Every token uses every expert, as bf16 would route a few tokens otherwise than fp32 does.
 MOE = ["model=llama_moe", "model.experts=3", "model.active=3", "model.expert_ffn=256"]
@@ -67,6 +68,8 @@ def gradients(overrides, device, masked):
         pytest.param("cuda", BERT, [], 0.03, marks=GPU),
         pytest.param("cuda", BERT, ["strategy=fsdp2", "train.recompute=full"], 0.03, marks=GPU),
         pytest.param("cuda", [], FP8_HEAD, 0.25, marks=GPU),
+        pytest.param("cuda", [], CASTING_ONCE, 0.25, marks=GPU),
+        pytest.param("cuda", [], [*CASTING_ONCE, "train.recompute=full"], 0.25, marks=GPU),
         pytest.param("cuda", [], [*FP8_HEAD, "train.recompute=selective"], 0.25, marks=GPU),
         pytest.param(
             "cuda", [], [*FP8_HEAD, "strategy=fsdp2", "train.recompute=full"], 0.25, marks=GPU

@@ -26,3 +26,26 @@ def test_hopper_saves_a_blocks_bf16_gradient_if_the_experts_fill_tiles(expert_ff
 def test_a_plugins_experts_save_nothing_on_hopper():
     older, hopper = (gradient_bytes(OWN_EXPERTS, [], gpu) for gpu in ("a100", "h100"))
     assert older == hopper
+
+
+@pytest.mark.parametrize(
+    ("settings", "casts_once"),
+    [
+        ("", True),
+        ("strategy=ddp launcher.devices=2", True),
+        ("train.precision=bf16", False),
+        ("train.compile=false", False),
+        ("train.micro_batch=2", False),  # The user has taken charge of memory.
+        ("train.global_batch=2", False),  # One micro-batch casts once anyway.
+        ("model.layers=12", False),
+    ],
+)
+def test_weights_are_cast_to_fp8_once_where_that_costs_no_micro_batch(settings, casts_once):
+    shape = "model=llama model.width=4096 model.heads=32 model.kv_heads=8 model.ffn=14336"
+    run = "model.layers=8 train.precision=fp8 train.seq_len=8192 train.global_batch=64"
+    overrides = f"{shape} {run} launcher.devices=1 {settings}".split()
+    plan = treadle.check(tiny.FILE, overrides, gpu="h100-80gb").plan
+    pinned = [*overrides, f"train.micro_batch={plan['micro_batch']}"]
+    plain = treadle.check(tiny.FILE, pinned, gpu="h100-80gb").plan
+    casts = 2 * 8 * 4096 * (6144 + 4096 + 3 * 14336)
+    assert plan["memory"]["weights"] - plain["memory"]["weights"] == (casts if casts_once else 0)
