@@ -37,6 +37,17 @@ def test_a_deterministic_run_resumes_to_the_bit(model, options, tmp_path):
     resumed.assert_identical_to(whole)
 
 
+@pytest.mark.parametrize("settings", [["model=gpt", "model.dropout=0.1"], ["model=llama", *FP8]])
+def test_cuda_graphs_change_no_result(settings, tmp_path):
+    command = ["train", tiny.FILE, *settings, "model.layers=2", "model.heads=2", *SHAPE]
+    command += ["train.deterministic=true", "train.micro_batch=2", "train.eval_every=3"]
+    got, expected = Subject(tmp_path / "graphs"), Subject(tmp_path / "plain")
+    treadle(*command, f"run.dir={got.path}", "train.cuda_graphs=true")
+    treadle(*command, f"run.dir={expected.path}")
+    for name in ("train/loss", "val/loss"):
+        assert tiny.series(got, name) == tiny.series(expected, name)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [

@@ -22,6 +22,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 RECIPE = Path(__file__).with_name("timed_weights.py")
 
@@ -30,6 +32,18 @@ def timed(program, *overrides):
     done = subprocess.run([program, "train", RECIPE, *overrides], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return {what: float(s) for what, s in re.findall(r"^timed (\w+) (\S+)", done.stdout, re.M)}
+
+
+def seconds_to_load(program, *overrides):
+    """The command is ended as soon as its weights are in place."""
+    command, began = [program, "train", RECIPE, *overrides], time.time()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        until = next((line for line in process.stdout if line.startswith("timed until")), None)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    psutil.wait_procs(children, timeout=10)  # They end with it.
+    assert until, command
+    return float(until.split()[-1]) - began
 
 
 def drop_from_cache(folder):
@@ -45,8 +59,7 @@ def one_turn(program, overrides, scratch):
         drop_from_cache(folder)
         overrides += ["model=llama", f"model.pretrained={folder}", "tokenizer=hf"]
         overrides += [f"tokenizer.path={folder}", "callbacks.checkpoint=null"]
-        began = time.time()
-        return {"load": timed(program, *overrides, f"run.dir={scratch}/run")["until"] - began}
+        return {"load": seconds_to_load(program, *overrides, f"run.dir={scratch}/run")}
     first = timed(program, *overrides, f"run.dir={scratch}/first")
     found = {"draw": first["load"], "save": first["save"]}
     if os.environ.get("RELOAD") == "0":

@@ -27,6 +27,7 @@ FP8 = "train.precision=fp8"
 FP8_HEAD = [FP8, "train.fp8_head=true"]
 # With no warm-up, the whole 8B diverges at a higher rate, and the head redoes its largest losses.
 LEAN = ["optimizer=lean_adamw", "optimizer.lr=1e-5"]
+GRAPHS = "train.cuda_graphs=true"
 FSDP = "strategy={_target_:turns.FSDP2InTurn}"
 
 Run = namedtuple("Run", "shape micro_batch arguments against", defaults=[(), None])
@@ -52,7 +53,7 @@ COMPARED = {
     "llama-8b-8l fp8 head": Run("llama-8b-8l", "auto", FP8_HEAD, "llama-8b-8l fp8 peer"),
     "llama-8b-8l fsdp": Run("llama-8b-8l", "auto", [FSDP], "llama-8b-8l"),
     "llama-8b long steps": Run("llama-8b-long-steps", 3, LEAN),
-    "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 3, [*LEAN, *FP8_HEAD]),
+    "llama-8b long steps fp8 graphs": Run("llama-8b-long-steps", 3, [*LEAN, *FP8_HEAD, GRAPHS]),
     "moe-6l": Run("moe-6l", "auto", [], "moe-6l peer"),
     "moe-6l peer": Run("moe-6l", 4),
 }
@@ -69,6 +70,8 @@ OTHERS = {
         "llama-1b", 16, [FSDP, "+callbacks.save={_target_:treadle_recipe.SaveOnce}"]
     ),
     "llama-8b lean": Run("llama-8b", 2, LEAN),
+    "llama-8b long steps fp8 head": Run("llama-8b-long-steps", 3, [*LEAN, *FP8_HEAD]),
+    "llama-8b long steps graphs": Run("llama-8b-long-steps", 3, [*LEAN, GRAPHS]),
     "llama-1b fsdp each pass": Run("llama-1b", 16, [FSDP], "llama-1b"),
     "llama-8b-8l fsdp each pass": Run("llama-8b-8l", 2, [FSDP], "llama-8b-8l"),
     "moe-6l at 4": Run("moe-6l", 4, [], "moe-6l peer"),

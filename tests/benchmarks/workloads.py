@@ -84,6 +84,7 @@ class KernelTimes(Callback):
             times["card"] = {"timed": self.timed.means(), "profiled": self.profiled.means()}
             times["micro_batch"] = ctx.plan.micro_batch
             times["predicted_gib"] = round(ctx.plan.memory().total / 2**30, 1)
+            times["reserved_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 1)
             times["allocator_retries"] = torch.cuda.memory_stats()["num_alloc_retries"]
             (ctx.folder.path / "kernels.json").write_text(json.dumps(times))
 

@@ -49,6 +49,8 @@ class Train:
     """With `precision=fp8`, also train the head in FP8. It is faster, and a little less exact."""
     compile: Operational[bool | Literal["auto"]] = "auto"
     """Whether to compile each block. `auto` does on a GPU."""
+    cuda_graphs: Operational[bool] = False
+    """Replay compiled blocks as CUDA graphs. It pays if the GPU waits for the host's launches."""
     recompute: Operational[Literal["none", "selective", "full"]] = "none"
     """Activations to recompute instead of keeping: all but matmul and attention outputs, or all."""
     clip: Annotated[float, Field(ge=0)] | None = 1.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from treadle.contracts.component import Component
@@ -45,7 +45,7 @@ class Layout:
     """Whether their gradients stay whole until then, and so are summed over ranks once."""
     offload: bool = False
     """Whether master weights, gradients and optimizer state live in host memory."""
-    keeps_casts: bool = False
+    keeps_casts: bool = field(default=False, compare=False)
     """Whether the blocks' weights are cast to FP8 once a step, which takes 2 bytes for each."""
 
     @property

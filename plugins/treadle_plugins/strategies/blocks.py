@@ -16,7 +16,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from treadle_plugins.strategies import rehearsal
+from treadle_plugins.strategies import backends
 
 _aten = torch.ops.aten
 _COSTLY_TO_RECOMPUTE = [
@@ -32,14 +32,16 @@ _COSTLY_TO_RECOMPUTE = [
 ]
 
 
-def wrap(block: nn.Module, recompute: str, compiled: bool, kernels: bool = False) -> None:
+def wrap(
+    block: nn.Module, recompute: str, compiled: bool, kernels: bool = False, graphs: bool = False
+) -> None:
     """Wraps `forward` itself, so that names don't change and FSDP2's hooks stay outside."""
     forward: Callable[..., Any] = block.forward
     if recompute != "none":
         forward = partial(_recomputing, forward, recompute == "selective")
     if compiled:
-        backend = rehearsal.inductor if kernels else "inductor"
-        forward = torch.compile(forward, dynamic=False, backend=backend)
+        ours = backends.inductor_with_cuda_graphs if graphs else backends.inductor
+        forward = torch.compile(forward, dynamic=False, backend=ours if kernels else "inductor")
     block.forward = forward
 
 

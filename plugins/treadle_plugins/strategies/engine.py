@@ -18,6 +18,7 @@ from treadle_plugins.strategies import (
     context_parallel,
     expert_parallel,
     fp8,
+    misfits,
     rehearsal,
     tensor_parallel,
 )
@@ -57,6 +58,7 @@ class MeshEngine(Engine):
         if compiled:
             blocks.expect_shapes(1 + len(plan.train.phases))
         root.kernels = compiled and self.device.type == "cuda"
+        self.graphs = root.kernels and plan.train.cuda_graphs and misfits.suits_graphs(plan.layout)
         root.sequence_parts = mesh.tp.size * mesh.cp.size
 
         if plan.precision == "fp8":
@@ -89,7 +91,8 @@ class MeshEngine(Engine):
             # The compiler can't leave its graph for the experts' ranks in a recomputed region.
             leaves_graph = mesh.ep.size > 1 and bool(expert_parallel.experts_in(block))
             stays_eager = leaves_graph and plan.train.recompute != "none"
-            blocks.wrap(block, plan.train.recompute, compiled and not stays_eager, root.kernels)
+            compiles = compiled and not stays_eager
+            blocks.wrap(block, plan.train.recompute, compiles, root.kernels, self.graphs)
         self.buffers = {}
         for name, slot in self.slots.items():
             if slot.is_buffer:
@@ -132,6 +135,8 @@ class MeshEngine(Engine):
         sums: dict[str, Tensor] = {}
         for index, batch in enumerate(batches):
             factor = self.before_pass(first=index == 0, last=index == len(batches) - 1)
+            if self.graphs:  # The last pass's tensors may now be overwritten.
+                torch.compiler.cudagraph_mark_step_begin()
             with attention_order():
                 loss, totals = self.root(context_parallel.own_part(batch, self.mesh.cp))
                 self.fabric.backward(loss if factor == 1 else loss * factor)

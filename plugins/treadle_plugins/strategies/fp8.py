@@ -65,7 +65,9 @@ def begin_step(network: nn.Module, keeps_casts: bool) -> None:
     for layer in network.modules():
         if type(layer) is Linear:
             weight = layer.weight.detach()
-            layer.peak = fp8_ops.kernels().peak_of(weight)
+            peak = fp8_ops.kernels().peak_of(weight)
+            # In place, as a CUDA graph would be recorded anew for another address.
+            layer.peak = peak if layer.peak is None else layer.peak.copy_(peak)
             if keeps_casts:
                 if layer.casts is None:
                     layer.casts = weight.new_empty(2, weight.numel(), dtype=fp8_ops.VALUES)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from treadle.nn import Root
 
 Degree: TypeAlias = Annotated[int, Field(ge=1)]
+_FEW_TOKENS = 4096
 
 
 class _OnMesh(Strategy):
@@ -43,6 +44,7 @@ class _OnMesh(Strategy):
         if plan.train.fp8_head and (layout.tp > 1 or not plain):
             message = "the head stays in bf16, as it has a bias or a cap, or `tp` divides it."
             yield Finding("warning", "train.fp8_head", message, "train.fp8_head=false")
+        yield from _about_cuda_graphs(plan, layout)
         if problem := next(misfits.of_matrices_and_sequences(plan, layout.tp, layout.cp), None):
             yield Finding("error", *problem, self._nearest(plan, layout, problem[0]))
         for name, parameter in plan.network.named_parameters():
@@ -185,6 +187,19 @@ class FSDP2(_OnMesh):
         if key and plan.world_size % self.replicas == 0:
             return self._nearest(plan, layout, key)
         return devices
+
+
+def _about_cuda_graphs(plan: Plan, layout: Layout) -> Iterator[Finding]:
+    if plan.hardware.kind != "cuda":
+        return
+    possible = plan.compile and misfits.suits_graphs(layout)
+    if plan.train.cuda_graphs and not possible:
+        message = "it has no effect, as it needs compiled blocks, and `single` or `ddp`."
+        yield Finding("warning", "train.cuda_graphs", message, "train.cuda_graphs=false")
+    could_help = possible and plan.precision == "fp8" and not plan.train.cuda_graphs
+    if could_help and (tokens := plan.micro_batch * plan.train.seq_len) <= _FEW_TOKENS:
+        message = f"with {tokens:,} tokens in a micro-batch, FP8 may wait for the host."
+        yield Finding("note", "train.cuda_graphs", message, "train.cuda_graphs=true")
 
 
 def _casting_once_if_room(plan: Plan, layout: Layout) -> Layout:

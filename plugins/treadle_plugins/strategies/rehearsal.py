@@ -38,13 +38,6 @@ def rehearsing(calls: Iterable[Callable[[], object]], device: torch.device) -> I
         yield
 
 
-def inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """torch's default backend, with a rehearsal of the graph's kernels."""
-    devices = (each.device for each in inputs if isinstance(each, Tensor))
-    with rehearsing(operators_of(graph), next(devices, torch.device("cpu"))):
-        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
-
-
 def operators_of(graph: fx.GraphModule) -> list[Callable[[], object]]:
     """A call for each use of one of our operators, in either pass, unless it takes indices."""
     parts = (part.graph for part in graph.modules() if isinstance(part, fx.GraphModule))

@@ -62,6 +62,8 @@ class ReplicatedEngine(MeshEngine):
                 parameter.grad = total.data
             else:
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total.data))
+            if self.graphs:  # A CUDA graph would otherwise add to a copy of it.
+                torch._dynamo.mark_static_address(total, guard=False)
             accumulating.connect(self.root, slot, total, self.working_type)
         return flat
 

@@ -67,6 +67,8 @@ def _estimate(plan: Plan, part: Part, micro_batch: int) -> Memory:
     trained = plan.trained_count
     kept, backward = _activations(plan, part, tokens)
     loss = _loss(plan, tokens) if part.has_head else 0
+    if plan.train.cuda_graphs:  # The graphs hold on to a block's workspace.
+        loss += max(0, backward)
     ranks_sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
     saved_frozen = 0 if plan.unsaved else _frozen_bytes(plan.network, plan)
     return Memory(

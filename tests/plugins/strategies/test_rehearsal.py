@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from treadle_plugins.strategies import accumulating, blocks, rehearsal
+from treadle_plugins.strategies import accumulating, backends, blocks, rehearsal
 
 CPU = torch.device("cpu")
 seen = []
@@ -57,7 +57,7 @@ def test_both_passes_are_rehearsed_once_on_zeros(recompute):
 
 
 def test_an_operator_with_a_seed_is_rehearsed_but_not_one_with_indices():
-    @torch.compile(backend=rehearsal.inductor)
+    @torch.compile(backend=backends.inductor)
     def both(x):
         return noted(x.T, "seed", torch.randint(9, (1,))) + noted(x.T, "indices", places=x.long())
 

@@ -114,6 +114,26 @@ def test_gradients_match_with_our_attention(model, options, tolerance, monkeypat
     assert calls
 
 
+@GPU
+@pytest.mark.parametrize(
+    ("model", "options", "tolerance"),
+    [
+        (["model=gpt"], [], 0.03),
+        ([], ["optimizer=lean_adamw", "train.recompute=full"], 0.03),
+        ([], [*FP8_HEAD, "optimizer=lean_adamw"], 0.25),
+        ([], CASTING_ONCE, 0.25),
+        (MOE, [], 0.03),
+    ],
+)
+def test_gradients_match_when_cuda_graphs_are_replayed(model, options, tolerance, monkeypatch):
+    replay, replayed = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replayed.append(g) or replay(g))
+    torch.compiler.reset()
+    test_gradients_match_plain_fp32("cuda", model, [*options, "train.cuda_graphs=true"], tolerance)
+    # Two blocks, each way. The first of the four passes warms up, and the others share graphs.
+    assert (len(replayed), len(set(replayed))) == (12, 4)
+
+
 @pytest.mark.parametrize(
     "layout",
     [
