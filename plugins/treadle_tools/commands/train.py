@@ -17,6 +17,7 @@ from treadle_tools.commands.arguments import (
     OverridesArgument,
     RecipeArgument,
 )
+from treadle_tools.starting.imports import collecting_seldom
 
 if TYPE_CHECKING:
     from treadle import Codec
@@ -36,7 +37,7 @@ def train(
     locked: LockedOption = False,
 ) -> None:
     """Check a recipe or a chain, prepare its data, and train or resume."""
-    with signals.interrupting():
+    with signals.interrupting(), collecting_seldom():
         from treadle.job.job import Job
         from treadle_tools.api.train import launch
         from treadle_tools.chains.resolved import ResolvedChain, resolve

@@ -1,14 +1,17 @@
-"""The slow imports of a rank."""
+"""The slow imports of a rank and of its launcher."""
 
+import contextlib
 import functools
 import gc
 import importlib
 import sys
 import threading
+from collections.abc import Callable, Iterator
 
 from treadle_tools.starting.fabric import import_fabric
 
 _MODULES = ("treadle.loop.trainer", "treadle_tools.preflight.entry", "zarr")
+_COMPILER = ("torch._dynamo.repro.after_dynamo", "torch._inductor.compile_fx")
 
 
 def import_for_training() -> None:
@@ -22,6 +25,25 @@ def import_for_training() -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_compiler_while(is_idle: Callable[[], bool]) -> None:
+    """Not every run needs it, so it is imported early only by a rank that has time to spare."""
+    for module in _COMPILER:
+        if is_idle():
+            importlib.import_module(module)
+            gc.freeze()
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """For a launcher, where the collector would spend a second on torch and large vocabularies."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @functools.cache
