@@ -58,6 +58,11 @@ class Layout:
         return math.prod((self.replicas, self.shards, self.cp, self.tp, self.stages))
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every device holds the whole model all the time."""
+        return not self.gathers and self.devices == self.replicas
+
+    @property
     def interleave(self) -> int:
         """The stages that each rank runs."""
         return max(1, len(self.stage_blocks) // self.stages)
@@ -74,6 +79,7 @@ class Layout:
         parts = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name) > 1]
         parts += ["offload"] if self.offload else []
         parts += ["sum once"] if self.keeps_gradients else []
+        parts += ["cast once"] if self.keeps_casts else []
         return self.name + (f" ({', '.join(parts)})" if parts else "")
 
 

@@ -237,6 +237,12 @@ class Plan:
         return self.hardware.kind == "cuda" if self.train.compile == "auto" else self.train.compile
 
     @property
+    def cuda_graphs(self) -> bool:
+        """They need weights that stay in one place, and compiled blocks without collectives."""
+        on_gpu = self.hardware.kind == "cuda"
+        return self.train.cuda_graphs and on_gpu and self.compile and self.layout.is_whole
+
+    @property
     def rank_batch(self) -> int:
         """The sequences that each rank runs in a step."""
         return math.ceil(self.train.global_batch / self.layout.data_ranks)

@@ -18,7 +18,6 @@ from treadle_plugins.strategies import (
     context_parallel,
     expert_parallel,
     fp8,
-    misfits,
     rehearsal,
     tensor_parallel,
 )
@@ -58,7 +57,7 @@ class MeshEngine(Engine):
         if compiled:
             blocks.expect_shapes(1 + len(plan.train.phases))
         root.kernels = compiled and self.device.type == "cuda"
-        self.graphs = root.kernels and plan.train.cuda_graphs and misfits.suits_graphs(plan.layout)
+        self.graphs = root.kernels and plan.cuda_graphs
         root.sequence_parts = mesh.tp.size * mesh.cp.size
 
         if plan.precision == "fp8":

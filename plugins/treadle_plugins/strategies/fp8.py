@@ -1,7 +1,8 @@
 """FP8 matmuls with one scale for each tensor: torchao's, and a twin with kernels for the casts.
 
 The compiler's kernels for torchao's casts, which also transpose, fall well short of the memory
-bandwidth. The twin has the same types, scales and matmuls, and tests compare the two.
+bandwidth. The twin has the same types and scales, and tests compare the two. Its matmuls differ
+only in how they sum, as fp8_ops.py explains.
 """
 
 from typing import Any

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
@@ -190,16 +189,18 @@ class FSDP2(_OnMesh):
 
 
 def _about_cuda_graphs(plan: Plan, layout: Layout) -> Iterator[Finding]:
+    key, wanted = "train.cuda_graphs", plan.train.cuda_graphs
     if plan.hardware.kind != "cuda":
         return
-    possible = plan.compile and misfits.suits_graphs(layout)
-    if plan.train.cuda_graphs and not possible:
-        message = "it has no effect, as it needs compiled blocks, and `single` or `ddp`."
-        yield Finding("warning", "train.cuda_graphs", message, "train.cuda_graphs=false")
-    could_help = possible and plan.precision == "fp8" and not plan.train.cuda_graphs
-    if could_help and (tokens := plan.micro_batch * plan.train.seq_len) <= _FEW_TOKENS:
+    if wanted and not layout.is_whole:
+        yield Finding("warning", key, "it works only under `single` and `ddp`.", f"{key}=false")
+    elif wanted and not plan.compile:
+        yield Finding("warning", key, "it works only on compiled blocks.", "train.compile=true")
+    could_help = plan.precision == "fp8" and plan.compile and layout.is_whole and not wanted
+    tokens = plan.micro_batch * plan.train.seq_len if could_help else None
+    if tokens and tokens <= _FEW_TOKENS and plan.memory().fits:
         message = f"with {tokens:,} tokens in a micro-batch, FP8 may wait for the host."
-        yield Finding("note", "train.cuda_graphs", message, "train.cuda_graphs=true")
+        yield Finding("note", key, message, f"{key}=true")
 
 
 def _casting_once_if_room(plan: Plan, layout: Layout) -> Layout:
@@ -216,11 +217,10 @@ def _keeping_if_room(plan: Plan, layout: Layout, keeping: Layout) -> Layout:
         plan.replace(assumed_layout=each, assumed_network=plan.network)
         for each in (layout, keeping)
     )
-    train, phases = plan.train, plan.train.phases.values()
-    batches = {train.global_batch, *(phase.global_batch or train.global_batch for phase in phases)}
-    lengths = {train.seq_len, *(phase.seq_len or train.seq_len for phase in phases)}
+    batch, length, phases = plan.train.global_batch, plan.train.seq_len, plan.train.phases.values()
+    of_phases = [(phase.global_batch or batch, phase.seq_len or length) for phase in phases]
     pays = False
-    for shape in itertools.product(batches, lengths):
+    for shape in [(batch, length), *of_phases]:
         sized = plain.sized(*shape)
         if not kept.sized(*shape).memory(sized.micro_batch).fits:
             return layout

@@ -8,18 +8,13 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from treadle import Layout, Plan
+from treadle import Plan
 
 if TYPE_CHECKING:
     from treadle_plugins.strategies.layouts import FSDP2
 
 Misfits: TypeAlias = Iterator[tuple[str, str]]
 """The key at fault and the reason, for each way in which a run can't be so divided."""
-
-
-def suits_graphs(layout: Layout) -> bool:
-    """A CUDA graph needs weights that stay in one place, and blocks without collectives."""
-    return not layout.gathers and layout.devices == layout.replicas
 
 
 def of_matrices_and_sequences(plan: Plan, tp: int, cp: int) -> Misfits:

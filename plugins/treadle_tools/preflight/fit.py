@@ -77,7 +77,7 @@ def _fitting_micro_batch(plan: Plan, size: int, headroom: float) -> int | None:
         memory = plan.memory(size)
         if memory.total * headroom <= memory.available:
             return size
-        size //= 2
+        size = (size + 1) // 2 if size > 1 else 0
     return None
 
 
@@ -104,6 +104,8 @@ def out_of_memory(plan: Plan, error: Exception) -> Failed:
     memory = plan.memory()
     # The estimate has just proved too low, by at least this much.
     fix = fitting_overrides(plan, headroom=max(1.0, 1.15 * memory.available / memory.total))
+    if plan.cuda_graphs:  # They reserve more than the estimate knows.
+        fix = ["train.cuda_graphs=false"]
     advice = f"Try: {' '.join(fix)}" if fix else "Try more devices, or a shorter train.seq_len."
     cause = ". ".join(str(error).split(". ")[:3])
     where = f", probably in the phase '{phase}'" if phase else ""

@@ -3,7 +3,8 @@
     peak = weights + gradients + optimizer state + activations + workspace
 
 Activations are what the forward pass keeps for the backward pass. Workspace is needed only for a
-moment, by the loss or by one block's backward pass, so the larger of the two counts.
+moment, by the loss or by one block's backward pass, so the larger of the two counts. With CUDA
+graphs, both do.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Memory:
     optimizer: int
     activations: int
     workspace: int
-    """The larger of what the loss and what a block's backward pass need for a moment."""
+    """What the loss or a block's backward pass needs for a moment."""
     available: int
     """What a rank can count on."""
     checkpoint: int
@@ -67,7 +68,7 @@ def _estimate(plan: Plan, part: Part, micro_batch: int) -> Memory:
     trained = plan.trained_count
     kept, backward = _activations(plan, part, tokens)
     loss = _loss(plan, tokens) if part.has_head else 0
-    if plan.train.cuda_graphs:  # The graphs hold on to a block's workspace.
+    if plan.cuda_graphs:  # The graphs hold on to a block's workspace.
         loss += max(0, backward)
     ranks_sharing = plan.shape[1] if plan.hardware.kind == "cpu" else 1
     saved_frozen = 0 if plan.unsaved else _frozen_bytes(plan.network, plan)

@@ -113,6 +113,7 @@ def test_a_changed_base_is_refused(tmp_path):
         (["model.freeze=blocks.7"], r"model.freeze: 'blocks.7' matches nothing.*blocks.\*.out"),
         (["model.freeze=*"], "model.freeze: this leaves nothing to train"),
         ([*LORA, "train.precision=fp8"], "model.adapter.base=fp8"),
+        ([*LORA, "train.precision=fp8", "train.fp8_head=true"], "base=fp8 train.fp8_head=false"),
         ([*LORA, "model.adapter.base=nf4", "model.width=64", TWO, "strategy=tp"], "each 64 inputs"),
     ],
 )

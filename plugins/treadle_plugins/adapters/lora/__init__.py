@@ -47,6 +47,7 @@ class LoRA(Adapter):
         if plan.precision == "fp8":
             message = "fp8 is for weights that train. Under LoRA, hold the base in FP8 instead."
             fix = f"train.precision=auto {_KEY}.base=fp8"
+            fix += " train.fp8_head=false" if plan.train.fp8_head else ""
             yield Finding("error", "train.precision", message, fix)
         if self.base != "bf16" and plan.layout.gathers:
             import torch
